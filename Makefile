@@ -1,0 +1,47 @@
+# Every target sets up what it needs, into .venv and build.
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+C_FILES = $(shell find include src python/ext tests bench examples -name '*.[ch]')
+PYTEST = python -m pytest -q -n 2 --dist loadfile
+sanitize_asan = address,undefined
+sanitize_tsan = thread
+
+.PHONY: setup demo test test-c-plain test-python test-slow lint format bench
+
+setup:
+	@scripts/setup
+
+demo: setup
+	danaus train --replicas 4 --steps 300 --fault kill --fault-every 4s
+
+test: test-c-plain test-c-asan test-c-tsan test-python
+
+test-c-plain: setup
+	ctest --test-dir build/dev -j 2 --output-on-failure
+
+test-c-%: setup
+	@cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug \
+		-DDANAUS_TESTS=ON -DDANAUS_PYTHON=OFF -DDANAUS_SANITIZE=$(sanitize_$*) >/dev/null
+	@ninja -C build/$* --quiet
+	ctest --test-dir build/$* -j 2 --output-on-failure
+
+test-python: setup
+	$(PYTEST) -m "not slow"
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+lint: setup
+	ruff check .
+	ruff format --check .
+	clang-format --dry-run --Werror $(C_FILES)
+	mypy
+	scripts/tidy $(filter %.c,$(C_FILES))
+
+format: setup
+	ruff check --select I --fix -q .
+	ruff format -q .
+	clang-format -i $(C_FILES)
+
+bench: setup
+	python bench/run.py $(BENCH)

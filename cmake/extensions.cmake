@@ -1,0 +1,15 @@
+# Each folder of python/ext but `common` is one abi3 module: python/ext/mesh is danaus._mesh.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+
+file(GLOB common_sources CONFIGURE_DEPENDS python/ext/common/*.c)
+file(GLOB modules CONFIGURE_DEPENDS python/ext/*/module.c)
+foreach(module ${modules})
+  cmake_path(GET module PARENT_PATH folder)
+  cmake_path(GET folder FILENAME name)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  Python_add_library(_${name} MODULE USE_SABI 3.11 WITH_SOABI ${sources} ${common_sources})
+  target_include_directories(_${name} PRIVATE src python/ext)
+  target_link_libraries(_${name} PRIVATE danaus)
+  set_target_properties(_${name} PROPERTIES C_VISIBILITY_PRESET hidden)
+  list(APPEND shipped _${name})
+endforeach()

@@ -1,0 +1,3 @@
+if(SKBUILD)
+  install(TARGETS ${shipped} DESTINATION danaus)
+endif()

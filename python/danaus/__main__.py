@@ -1,0 +1,3 @@
+from danaus.cli import main
+
+main()
