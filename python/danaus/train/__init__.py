@@ -1,0 +1,1 @@
+"""`danaus train`. Only the modules that run inside a trainer import torch."""

@@ -1,0 +1,164 @@
+"""What happens before any process starts: checking the flags, and making the run directory."""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from danaus.errors import UsageError
+from danaus.train import checkpoints, corpus, files, memory
+from danaus.train.settings import Settings, flag
+
+_RECORD = "settings.json"
+_FORMAT = 1
+_SIGNS_OF_A_RUN = (_RECORD, "events.jsonl", "summary.json", "checkpoints", "model")
+# A resumed run keeps these flags, and takes those as its defaults.
+_FIXED = (
+    *("model", "data", "text_field", "batch_size", "seq_len", "lr", "seed"),
+    *("sync", "sync_every", "fragments", "fragment_delay", "quantize", "exact", "microbatches"),
+)
+_INHERITED = ("replicas", "procs", "steps", "checkpoint_every", "hang_timeout", "join_timeout")
+
+
+@contextlib.contextmanager
+def prepared(out: Path | None, **given: Any) -> Iterator[Settings]:
+    """Checks the flags that the user gave, writes the tokens, and holds the directory's lock.
+
+    Raises UsageError, and then leaves nothing new behind.
+    """
+    record = _read_record(out) if given.get("resume") else None
+    if record:
+        given = _with_recorded(given, record["flags"])
+    settings = Settings.of(out or _new_directory(), **given)
+    settings.check()
+    memory.check_fit(settings)
+    with contextlib.ExitStack() as held:
+        try:
+            with contextlib.ExitStack() as undo:
+                _make_directory(settings.out, undo)
+                held.enter_context(_locked(settings.out))
+                _fill_directory(settings, record, undo)
+                undo.pop_all()
+        except OSError as error:
+            raise UsageError(f"--out {settings.out}: {error.strerror}") from None
+        yield settings
+
+
+def _new_directory() -> Path:
+    name = time.strftime("%Y%m%d-%H%M%S")
+    path, count = Path("runs", name), 1
+    while path.exists():
+        count += 1
+        path = Path("runs", f"{name}-{count}")
+    return path
+
+
+def _read_record(out: Path | None) -> dict[str, Any]:
+    if out is None:
+        raise UsageError("--resume needs --out, the directory of the run to go on with")
+    path = out / _RECORD
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        if record["format"] != _FORMAT:
+            raise UsageError(f"{path} has format {record['format']}; this Danaus reads {_FORMAT}")
+        flags = {name: record["flags"][name] for name in _FIXED + _INHERITED}
+        return {"flags": flags | {"data": tuple(flags["data"])}, "tokens": record["tokens_sha256"]}
+    except FileNotFoundError:
+        raise UsageError(f"--out {out} holds no run to resume") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {error!r}") from None
+
+
+def _with_recorded(given: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:
+    for name in _FIXED:
+        if name in given and given[name] != recorded[name]:
+            raise UsageError(
+                f"--resume cannot change {flag(name)}: the run has {_shown(recorded[name])}, "
+                f"not {_shown(given[name])}"
+            )
+    return recorded | given
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(value) or "the built-in data"
+    return ("it on" if value else "it off") if isinstance(value, bool) else str(value)
+
+
+def _make_directory(path: Path, undo: contextlib.ExitStack) -> None:
+    for folder in (*reversed(path.parents), path):
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            undo.callback(_remove_if_empty, folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    descriptor = os.open(out, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"--out {out} is in use by a run that has not ended") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _fill_directory(
+    settings: Settings, record: dict[str, Any] | None, undo: contextlib.ExitStack
+) -> None:
+    out = settings.out
+    if record:
+        _check_checkpoint(settings)
+    elif any((out / name).exists() for name in _SIGNS_OF_A_RUN):
+        raise UsageError(f"--out {out} holds a run: add --resume to go on with it")
+    if record and _holds(settings.tokens_path, record["tokens"]):
+        digest = record["tokens"]
+    else:
+        _make_directory(settings.tokens_path.parent, undo)
+        undo.callback(settings.tokens_path.unlink, missing_ok=True)
+        digest = corpus.write_tokens(settings.data, settings.text_field, settings.tokens_path, out)
+        _check_length(settings)
+        if record and digest != record["tokens"]:
+            raise UsageError(
+                f"--resume: {settings.tokens_path} is lost or damaged, "
+                "and the data has changed since it was written"
+            )
+    content = {"format": _FORMAT, "flags": settings.flags(), "tokens_sha256": digest}
+    files.write_json(out / _RECORD, content)
+
+
+def _holds(path: Path, digest: str) -> bool:
+    return path.exists() and files.sha256(path) == digest
+
+
+def _check_checkpoint(settings: Settings) -> None:
+    checkpoint = checkpoints.newest(settings.out)
+    if checkpoint and checkpoint.step > settings.steps:
+        raise UsageError(f"--steps {settings.steps} is behind the run, at step {checkpoint.step}")
+
+
+def _check_length(settings: Settings) -> None:
+    length = settings.tokens_path.stat().st_size
+    needed = (settings.batch_size + 1) * settings.seq_len + 1
+    if length == 0:
+        raise UsageError(f"--data {_shown(settings.data)} is empty")
+    if length < needed:
+        raise UsageError(
+            f"the data is too short: it has {length:,} tokens, and a microbatch of "
+            f"{settings.batch_size} x {settings.seq_len} and a held-out sequence need {needed:,}"
+        )

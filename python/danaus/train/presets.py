@@ -1,0 +1,34 @@
+"""The shapes of the built-in Llama models."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preset:
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    vocabulary: int
+    batch_size: int
+    seq_len: int
+    lr: float
+    tied: bool = False
+
+    @property
+    def parameters(self) -> int:
+        kv_width = self.width // self.heads * self.kv_heads
+        layer = self.width * (2 * self.width + 2 * kv_width + 3 * self.ffn + 2)
+        embeddings = self.vocabulary * self.width * (1 if self.tied else 2)
+        return self.layers * layer + embeddings + self.width
+
+
+PRESETS = {
+    "tiny": Preset(128, 4, 4, 2, 384, 256, batch_size=4, seq_len=128, lr=3e-3),
+    "small": Preset(512, 8, 8, 4, 1536, 256, batch_size=4, seq_len=256, lr=1e-3),
+    "llama3-1b": Preset(
+        2048, 16, 32, 8, 8192, 128_256, batch_size=1, seq_len=2048, lr=4e-4, tied=True
+    ),
+    "llama3-8b": Preset(4096, 32, 32, 8, 14_336, 128_256, batch_size=1, seq_len=2048, lr=3e-4),
+}

@@ -1,0 +1,152 @@
+"""The flags of a run, with every default filled in."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from danaus.errors import UsageError
+from danaus.replicas import faults
+from danaus.train.presets import PRESETS, Preset
+
+SYNCS = ("ddp", "diloco", "localsgd")
+
+_RANGES = {
+    "replicas": (1, 1024),
+    "procs": (1, 1024),
+    "steps": (1, 10**12),
+    "batch_size": (1, 2**20),
+    "seq_len": (1, 2**20),
+    "seed": (0, 2**63 - 1),
+    "sync_every": (1, 4096),
+    "fragments": (1, 4096),
+    "fragment_delay": (0, 4096),
+    "microbatches": (1, 4096),
+    "max_faults": (0, 10**12),
+    "checkpoint_every": (1, 10**12),
+}
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Fields are named after their flags. Durations are in seconds, and paths are absolute."""
+
+    out: Path
+    batch_size: int
+    seq_len: int
+    lr: float
+    replicas: int = 4
+    procs: int = 1
+    steps: int = 300
+    model: str = "tiny"
+    data: tuple[str, ...] = ()
+    text_field: str = "text"
+    seed: int = 0
+    sync: str = "ddp"
+    sync_every: int = 20
+    fragments: int = 1
+    fragment_delay: int = 0
+    quantize: bool = False
+    exact: bool = False
+    microbatches: int = 16
+    fault: tuple[str, ...] = ()
+    fault_every: float = 10.0
+    max_faults: int | None = None
+    hang_timeout: float | None = None
+    join_timeout: float = 60.0
+    checkpoint_every: int | None = None
+    resume: bool = False
+
+    @classmethod
+    def of(cls, out: Path, **flags: Any) -> "Settings":
+        """Fills in the defaults that depend on the model."""
+        preset = _preset(flags.get("model", cls.model))
+        procs = max(flags.get("procs", cls.procs), 1)
+        batch_size = math.ceil(preset.batch_size / procs) * procs
+        defaults = {"batch_size": batch_size, "seq_len": preset.seq_len, "lr": preset.lr}
+        return cls(out=out.absolute(), **(defaults | flags))
+
+    @property
+    def preset(self) -> Preset:
+        return _preset(self.model)
+
+    @property
+    def microbatch_tokens(self) -> int:
+        return self.batch_size * self.seq_len
+
+    @property
+    def tokens_path(self) -> Path:
+        return self.out / "data" / "tokens.bin"
+
+    @property
+    def model_path(self) -> Path:
+        return self.out / "model"
+
+    def flags(self) -> dict[str, Any]:
+        """The fields, as JSON holds them."""
+        return dataclasses.asdict(self) | {"out": str(self.out)}
+
+    def check(self) -> None:
+        """Raises UsageError if a flag is out of range, or at odds with another."""
+        for field, (least, most) in _RANGES.items():
+            value = getattr(self, field)
+            if value is not None and not least <= value <= most:
+                raise UsageError(f"{flag(field)} must be from {least} to {most:,}, not {value}")
+        for field in ("lr", "fault_every", "hang_timeout", "join_timeout"):
+            value = getattr(self, field)
+            if value is not None and not 0 < value < math.inf:
+                raise UsageError(f"{flag(field)} must be above zero and finite, not {value}")
+        if self.batch_size % self.procs:
+            raise UsageError(
+                f"--procs {self.procs} cannot share --batch-size {self.batch_size} evenly"
+            )
+        self._check_sync()
+        self._check_faults()
+
+    def _check_sync(self) -> None:
+        if self.sync not in SYNCS:
+            raise UsageError(f"--sync must be one of {', '.join(SYNCS)}, not {self.sync!r}")
+        if self.exact and self.sync != "ddp":
+            raise UsageError(f"--exact needs --sync ddp, not {self.sync}")
+        for field in ("fragments", "fragment_delay", "quantize"):
+            if self.sync != "diloco" and getattr(self, field) != getattr(Settings, field):
+                raise UsageError(f"{flag(field)} needs --sync diloco, not {self.sync}")
+        if self.fragments > self.preset.layers:
+            raise UsageError(
+                f"--fragments {self.fragments} is more than the {self.preset.layers} layers "
+                f"of {self.model}"
+            )
+        if self.sync_every % self.fragments:
+            raise UsageError(
+                f"--fragments {self.fragments} must divide --sync-every {self.sync_every}"
+            )
+        if self.fragment_delay >= self.sync_every // self.fragments:
+            raise UsageError(
+                f"--fragment-delay {self.fragment_delay} must be less than the "
+                f"{self.sync_every // self.fragments} steps between two syncs"
+            )
+
+    def _check_faults(self) -> None:
+        for kind in self.fault:
+            if kind == "host":
+                raise UsageError("--fault host is not offered yet: a run has one host")
+            if kind not in faults.KINDS:
+                raise UsageError(f"--fault has no kind {kind!r}; it has {', '.join(faults.KINDS)}")
+        if self.replicas == 1 and set(self.fault) - {"lighthouse"}:
+            raise UsageError(
+                "--fault needs --replicas 2 or more: it never takes the last holder of the state"
+            )
+
+
+def _preset(model: str) -> Preset:
+    if model not in PRESETS:
+        raise UsageError(
+            f"--model must be one of {', '.join(PRESETS)}, not {model!r} "
+            "(Hugging Face models are not offered yet)"
+        )
+    return PRESETS[model]
