@@ -1,5 +1,7 @@
 #include "common/convert.h"
 
+#include <string.h>
+
 #include <math.h>
 
 PyObject *dn_raise(danaus_status status) {
