@@ -32,7 +32,9 @@ def write_tokens(paths: Iterable[str], text_field: str, target: Path, skip: Path
     Folders are read without `skip`, the run's own directory. Returns the tokens' SHA-256.
     """
     files = [file for path in paths for file in _files(Path(path), skip)]
-    pieces = (piece for file in files for piece in _read(file, text_field)) if files else _built_in()
+    pieces = (
+        (piece for file in files for piece in _read(file, text_field)) if files else _built_in()
+    )
     digest = hashlib.sha256()
     with target.open("wb") as sink:
         for piece in pieces:

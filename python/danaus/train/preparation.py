@@ -1,9 +1,7 @@
 """What happens before any process starts: checking the flags, and making the run directory."""
 
 import contextlib
-import fcntl
 import json
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,9 +38,13 @@ def prepared(out: Path | None, **given: Any) -> Iterator[Settings]:
         try:
             with contextlib.ExitStack() as undo:
                 _make_directory(settings.out, undo)
-                held.enter_context(_locked(settings.out))
+                held.enter_context(files.locked(settings.out))
                 _fill_directory(settings, record, undo)
                 undo.pop_all()
+        except BlockingIOError:
+            raise UsageError(
+                f"--out {settings.out} is in use by a run that has not ended"
+            ) from None
         except OSError as error:
             raise UsageError(f"--out {settings.out}: {error.strerror}") from None
         yield settings
@@ -103,26 +105,12 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-@contextlib.contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    descriptor = os.open(out, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"--out {out} is in use by a run that has not ended") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def _fill_directory(
     settings: Settings, record: dict[str, Any] | None, undo: contextlib.ExitStack
 ) -> None:
     out = settings.out
     if record:
+        checkpoints.sweep(out)
         _check_checkpoint(settings)
     elif any((out / name).exists() for name in _SIGNS_OF_A_RUN):
         raise UsageError(f"--out {out} holds a run: add --resume to go on with it")

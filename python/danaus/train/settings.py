@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,19 @@ _RANGES = {
     "max_faults": (0, 10**12),
     "checkpoint_every": (1, 10**12),
 }
+_UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def seconds(field: str, text: str) -> float:
+    """Reads a flag's duration: a number of seconds, or a number and a unit."""
+    written = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)\s*", text.lower())
+    if not written or written[2] not in _UNITS:
+        raise UsageError(f"{flag(field)} must be a time such as 500ms, 2s, 3m or 1h, not {text!r}")
+    return float(written[1]) * _UNITS[written[2]]
 
 
 @dataclass(frozen=True)

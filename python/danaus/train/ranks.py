@@ -1,0 +1,68 @@
+"""The processes of one replica, and how a tensor is sharded among them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from danaus.replicas import Seat
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    count: int = 1
+    mesh: DeviceMesh | None = None
+    """None in a replica of one process, which needs neither Gloo nor FSDP2."""
+
+    @classmethod
+    def connect(cls, seat: Seat) -> "Ranks":
+        if seat.ranks == 1:
+            return cls()
+        store = dist.TCPStore(
+            "127.0.0.1",
+            seat.store_port,
+            seat.ranks,
+            is_master=seat.rank == 0,
+            wait_for_workers=False,
+            master_listen_fd=seat.store_fd,
+            use_libuv=False,
+        )
+        dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.ranks)
+        return cls(seat.rank, seat.ranks, init_device_mesh("cpu", (seat.ranks,)))
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        if self.mesh is not None:
+            dist.all_reduce(tensor)
+
+    def share_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's rows, as FSDP2 deals them out."""
+        rows = -(-len(whole) // self.count)
+        return whole[self.rank * rows : (self.rank + 1) * rows]
+
+
+def shard(tensor: torch.Tensor) -> torch.Tensor:
+    """The part of `tensor` that this process holds, as a plain tensor on the same memory."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Gathers the shards. All ranks must call it."""
+    with torch.no_grad():
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def sharded_like(parameter: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    """Gives `part`, which has the shape of the parameter's shard, the same place in a whole."""
+    if not isinstance(parameter, DTensor):
+        return part
+    return DTensor.from_local(
+        part,
+        parameter.device_mesh,
+        parameter.placements,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )
