@@ -28,6 +28,8 @@ class Checkpoint:
     path: Path
     step: int
     ledger: bytes
+    digests: dict[str, str]
+    """Each file's SHA-256."""
 
 
 class DamagedError(Exception):
@@ -59,22 +61,32 @@ def newest(out: Path, notes: list[str] | None = None) -> Checkpoint | None:
     return None
 
 
-def verify(path: Path) -> Checkpoint:
-    """Reads every file. Raises DamagedError, or UsageError for a format from another version."""
+def describe(path: Path) -> Checkpoint:
+    """Reads the manifest. Raises DamagedError, or UsageError for a format from another version."""
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest.pop("sha256") != _checksum(manifest):
             raise DamagedError(f"{_MANIFEST} does not match its checksum")
         if manifest["format"] != FORMAT:
             raise UsageError(f"{path} has format {manifest['format']}; this Danaus reads {FORMAT}")
-        for name, digest in manifest["files"].items():
+        ledger = bytes.fromhex(manifest["ledger"])
+        return Checkpoint(path, manifest["step"], ledger, manifest["files"])
+    except OSError as error:
+        raise DamagedError(f"{_MANIFEST}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise DamagedError(f"{_MANIFEST} cannot be parsed") from None
+
+
+def verify(path: Path) -> Checkpoint:
+    """As `describe`, and reads every file."""
+    checkpoint = describe(path)
+    for name, digest in checkpoint.digests.items():
+        try:
             if files.sha256(path / name) != digest:
                 raise DamagedError(f"{name} does not match its checksum")
-        return Checkpoint(path, manifest["step"], bytes.fromhex(manifest["ledger"]))
-    except OSError as error:
-        raise DamagedError(f"{Path(error.filename or path).name}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise DamagedError(f"{_MANIFEST} cannot be parsed") from None
+        except OSError as error:
+            raise DamagedError(f"{name}: {error.strerror}") from None
+    return checkpoint
 
 
 @contextlib.contextmanager

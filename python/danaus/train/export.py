@@ -1,7 +1,6 @@
 """What a finished run hands over: `model/`, the loss on held-out text, and a sample."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -18,12 +17,6 @@ _BYTES = 256
 _SAMPLE_TOKENS = 240
 _PROMPT_TOKENS = 16
 _TEMPERATURE = 0.7
-
-
-@dataclass(frozen=True)
-class Export:
-    eval_loss: float
-    sample: str
 
 
 @torch.no_grad()

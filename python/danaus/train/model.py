@@ -70,6 +70,18 @@ def fragments(model: LlamaForCausalLM, count: int) -> list[list[torch.nn.Paramet
     return groups
 
 
+def gathered(model: LlamaForCausalLM, preset: Preset, ranks: Ranks) -> LlamaForCausalLM | None:
+    """The model, unsharded, in rank 0. All ranks must call it."""
+    if ranks.mesh is None:
+        return model
+    copy = build(preset, model.config.max_position_embeddings, Ranks()) if ranks.rank == 0 else None
+    for name, parameter in model.named_parameters():
+        values = whole(parameter)
+        if copy is not None:
+            shard(copy.get_parameter(name)).copy_(values)
+    return copy
+
+
 def digest(model: torch.nn.Module) -> str:
     """The SHA-256 of all the weights' bytes, in the model's order. All ranks must call it."""
     sha256 = hashlib.sha256()

@@ -90,6 +90,10 @@ class Settings:
         return self.batch_size * self.seq_len
 
     @property
+    def steps_per_commit(self) -> int:
+        return 1 if self.sync == "ddp" else self.sync_every // self.fragments
+
+    @property
     def tokens_path(self) -> Path:
         return self.out / "data" / "tokens.bin"
 

@@ -1,26 +1,195 @@
 """One rank of one replica, from its start to the end of the run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from danaus.replicas import Seat
+import torch
+
+from danaus.ft.deferred import DataParallel
+from danaus.ft.member import Commit, HealReport, Member
+from danaus.ft.rounds import DiLoCo, LocalSGD
+from danaus.replicas import Seat, faults
+from danaus.train import checkpoints, export, model, saving
+from danaus.train.data import Data
+from danaus.train.optimizer import Optimizer
+from danaus.train.ranks import Ranks, sharded_like
+from danaus.train.results import Export, Result
 from danaus.train.settings import Settings
 
-PRELOAD = ("danaus.train.trainer",)
-"""Modules for the template to import, so that a restarted trainer imports nothing."""
 
+class Trainer:
+    """All ranks of a replica make the same calls. `report` takes events, from any thread."""
 
-@dataclass(frozen=True)
-class Result:
-    step: int
-    digest: str
-    """The SHA-256 of this replica's full weights."""
-    eval_loss: float | None = None
-    sample: str | None = None
-    """These two are set by rank 0 of a replica that wrote `model/`."""
+    def __init__(
+        self, settings: Settings, seat: Seat, report: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._settings, self._seat, self._send = settings, seat, report
+        self._ranks = Ranks.connect(seat)
+        # Connecting first lets the donors prepare while the model is built.
+        self._member = Member(
+            seat.lighthouse,
+            replica=seat.replica,
+            incarnation=seat.incarnation,
+            rank=seat.rank,
+            ranks=seat.ranks,
+            on_heal=self._report_heal,
+        )
+        self._data = Data(
+            settings.tokens_path, settings.batch_size, settings.seq_len, settings.seed
+        )
+        self._llama = model.build(settings.preset, settings.seq_len, self._ranks)
+        self._parameters = dict(self._llama.named_parameters())
+        self._optimizer = Optimizer(
+            self._parameters.values(), settings.steps, settings.lr, self._ranks
+        )
+        self._sync = self._make_sync()
+        writer = f"{seat.replica}-{seat.incarnation}"
+        self._saver = saving.Saver(
+            settings.out, writer, self._ranks, self._member.confirm, self._report
+        )
 
+    def run(self) -> Result:
+        """Trains until the run ends or is stopped. Afterwards it is a donor until `close`."""
+        self._join()
+        for commit in self._commits():
+            if self._should_save(commit):
+                with self._member.busy():
+                    self._saver.start(self._state(), commit.step, commit.ledger)
+        self._saver.wait()
+        return Result(self._member.optimizer_steps, model.digest(self._llama))
 
-def train(settings: Settings, seat: Seat, report: Callable[[dict[str, Any]], None]) -> Result:
-    """Trains until the run ends or is stopped. `report` takes events, from any thread."""
-    raise NotImplementedError
+    def save(self) -> None:
+        """Checkpoints the last commit, after `run` has returned or raised PoisonedError.
+
+        Raises SaveError.
+        """
+        self._saver.save(self._state(), self._member.optimizer_steps, self._member.ledger)
+
+    def export(self) -> Export | None:
+        """Writes `model/`, and tries the model out. None but in rank 0. Raises SaveError."""
+        llama = model.gathered(self._llama, self._settings.preset, self._ranks)
+        if llama is None:
+            return None
+        export.write(llama, self._settings.model_path)
+        held_out = self._data.held_out()
+        return Export(
+            export.evaluate(llama, held_out, self._settings.batch_size),
+            export.sample(llama, held_out[0], self._settings.seed),
+        )
+
+    def close(self) -> None:
+        self._member.close()
+
+    def _make_sync(self) -> DataParallel | DiLoCo | LocalSGD:
+        settings, member = self._settings, self._member
+        member.register_tensors(self._moments(), shared=settings.sync == "ddp")
+        parameters = list(self._parameters.values())
+        if settings.sync == "localsgd":
+            return LocalSGD(member, parameters, sync_every=settings.sync_every)
+        if settings.sync == "diloco":
+            return DiLoCo(
+                member,
+                model.fragments(self._llama, settings.fragments),
+                None,
+                sync_every=settings.sync_every,
+                delay=settings.fragment_delay,
+                quantize=settings.quantize,
+            )
+        member.register_tensors(self._parameters, shared=True)
+        return DataParallel(
+            member,
+            parameters,
+            self._optimizer.update,
+            microbatches=settings.microbatches if settings.exact else 1,
+            exact=settings.exact,
+            seed=settings.seed,
+        )
+
+    def _join(self) -> None:
+        if self._seat.checkpoint is None:
+            self._member.join(self._initialize)
+        else:
+            path = Path(self._seat.checkpoint)
+            start = checkpoints.describe(path)
+            self._member.join(lambda: self._load(path), step=start.step, ledger=start.ledger)
+
+    def _initialize(self) -> None:
+        model.initialize(self._llama, self._settings.seed, self._ranks)
+        self._optimizer.initialize()
+        if not isinstance(self._sync, DataParallel):
+            self._sync.reset()
+
+    def _load(self, path: Path) -> None:
+        saving.load(path, self._state(), self._ranks)
+        if not isinstance(self._sync, DataParallel):
+            self._sync.restore()
+
+    def _commits(self) -> Iterator[Commit]:
+        sync = self._sync
+        if isinstance(sync, DataParallel):
+            yield from iter(lambda: sync.step(self._forward), None)
+            return
+        while (inner := sync.begin()) is not None:
+            loss, tokens = self._forward(inner.batch)
+            loss.backward()
+            self._optimizer.update(inner.step)
+            self._llama.zero_grad()
+            if commit := sync.end(tokens=tokens, loss=loss.item()):
+                yield commit
+
+    def _forward(self, number: int) -> tuple[torch.Tensor, int]:
+        faults.strike()
+        if faults.take("comms"):
+            self._member.group.close()
+        sequences = self._data.microbatch(number, self._ranks.rank, self._ranks.count)
+        loss = model.loss(self._llama, sequences)
+        if faults.take("nan"):
+            loss.register_hook(lambda gradient: gradient * math.nan)
+        return loss, self._settings.microbatch_tokens
+
+    def _should_save(self, commit: Commit) -> bool:
+        """The lowest contributor saves at the first commit that reaches each multiple."""
+        every = self._settings.checkpoint_every
+        if every is None or commit.last or self._seat.replica != min(commit.replicas):
+            return False
+        return commit.step % every < self._settings.steps_per_commit
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        """The committed state, under the names that it has in a checkpoint."""
+        sync, parameters = self._sync, self._parameters.values()
+        if isinstance(sync, DataParallel):
+            return self._moments() | {f"model.{n}": p.detach() for n, p in self._parameters.items()}
+        state = self._moments() | self._named("model", [sync.global_weights[p] for p in parameters])
+        if isinstance(sync, DiLoCo):
+            state |= self._named("outer_momentum", [sync.outer_momentum[p] for p in parameters])
+        return state
+
+    def _moments(self) -> dict[str, torch.Tensor]:
+        means = self._named("exp_avg", self._optimizer.means)
+        return means | self._named("exp_avg_sq", self._optimizer.squares)
+
+    def _named(self, prefix: str, shards: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {
+            f"{prefix}.{name}": sharded_like(parameter, shard)
+            for (name, parameter), shard in zip(self._parameters.items(), shards, strict=True)
+        }
+
+    def _report_heal(self, heal: HealReport) -> None:
+        if self._seat.rank == 0:
+            self._report(
+                "heal",
+                replica=self._seat.replica,
+                donors=list(heal.donors),
+                step=heal.step,
+                bytes=heal.bytes,
+                seconds=heal.seconds,
+                transport=heal.transport,
+                replayed=heal.replayed,
+                waited=heal.waited,
+            )
+
+    def _report(self, event: str, **fields: object) -> None:
+        self._send({"t": time.time(), "event": event, **fields})

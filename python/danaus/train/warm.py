@@ -1,0 +1,42 @@
+"""Imported by the trainers' template, which so does once what each trainer would do at its start.
+
+torch and transformers import much of themselves only when first used, so this takes a step.
+"""
+
+import gc
+
+import torch
+
+import danaus.train.trainer  # noqa: F401
+from danaus.train import model
+from danaus.train.optimizer import Optimizer
+from danaus.train.presets import Preset
+from danaus.train.ranks import Ranks
+
+_TOY = Preset(32, 1, 2, 1, 32, 256, batch_size=2, seq_len=8, lr=1e-3)
+
+
+def _take_a_step() -> None:
+    llama = model.build(_TOY, _TOY.seq_len, Ranks())
+    model.initialize(llama, 0, Ranks())
+    optimizer = Optimizer(llama.parameters(), 1, _TOY.lr, Ranks())
+    optimizer.initialize()
+    loss = model.loss(llama, torch.zeros(_TOY.batch_size, _TOY.seq_len + 1, dtype=torch.int64))
+    # In a build for GPUs, backward starts the driver, which no fork survives.
+    if torch.version.cuda is None and torch.version.hip is None:
+        loss.backward()
+        optimizer.update(0)
+
+
+def _warm() -> None:
+    threads = torch.get_num_threads()
+    # No fork survives OpenMP's threads either.
+    torch.set_num_threads(1)
+    _take_a_step()
+    torch.set_num_threads(threads)
+    # Otherwise each trainer's collector would write to, and so copy, every page of objects.
+    gc.collect()
+    gc.freeze()
+
+
+_warm()
