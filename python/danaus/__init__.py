@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from danaus.config import configured as configured
     from danaus.config import get_global_config as get_global_config
     from danaus.config import get_runtime_config as get_runtime_config
+    from danaus.mesh import Extent as Extent
     from danaus.mesh import NDSlice as NDSlice
     from danaus.mesh import Shape as Shape
 else:
     _HOMES = {
+        "Extent": "mesh",
         "NDSlice": "mesh",
         "Shape": "mesh",
         "clear_runtime_config": "config",

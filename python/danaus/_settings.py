@@ -65,6 +65,10 @@ def checked(key: str, given: object) -> Any:
     if key not in SETTINGS:
         from difflib import get_close_matches
 
+        from danaus._monarch_settings import KEYS
+
+        if key in KEYS:
+            return given
         hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(key, SETTINGS, 1))
         raise ValueError(f"there is no setting {key!r}{hint}")
     kind = type(SETTINGS[key].default)

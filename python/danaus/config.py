@@ -23,7 +23,7 @@ def configure(**settings: Any) -> None:
     An unknown key is a ValueError and a wrong type a TypeError; then nothing changes.
     """
     _settings.overrides.update(
-        {key: _settings.checked(key, given) for key, given in settings.items() if given is not None}
+        {key: _settings.checked(key, given) for key, given in settings.items()}
     )
 
 
@@ -42,7 +42,7 @@ def configured(**settings: Any) -> Iterator[dict[str, Any]]:
 
 def get_global_config() -> dict[str, Any]:
     """Every setting, with the value that is in force."""
-    return {key: _settings.value(key) for key in _settings.SETTINGS}
+    return {key: _settings.value(key) for key in _settings.SETTINGS} | _settings.overrides
 
 
 def get_runtime_config() -> dict[str, Any]:

@@ -39,6 +39,9 @@ class Extent(Mapping[str, int]):
             raise _UnknownDimension(f"no dimension {label!r} among {self.labels}")
         return self._labels.index(label)
 
+    def keys(self) -> list[str]:  # type: ignore[override]
+        return self.labels
+
     def __getitem__(self, label: str) -> int:
         return self._sizes[self._axis(label)]
 
@@ -59,7 +62,7 @@ class Extent(Mapping[str, int]):
         return hash((self._labels, self._sizes))
 
     def __repr__(self) -> str:
-        return repr(dict(self))
+        return "{" + ", ".join(f"{label}: {size}" for label, size in self.items()) + "}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Extent, (self._labels, self._sizes)
@@ -89,6 +92,9 @@ class Point(Mapping[str, int]):
 
     def size(self, label: str) -> int:
         return self._extent[label]
+
+    def keys(self) -> list[str]:  # type: ignore[override]
+        return self._extent.labels
 
     def __getitem__(self, label: str) -> int:
         extent = self._extent

@@ -12,6 +12,10 @@ from danaus import _mesh
 from danaus.mesh._extent import Extent
 
 
+class _OutOfRange(IndexError, ValueError):
+    """Monarch raises IndexError from a mesh, and ValueError from a shape."""
+
+
 def _numbered(sizes: tuple[int, ...]) -> tuple[str, ...]:
     return tuple(map(str, range(len(sizes))))
 
@@ -109,7 +113,7 @@ class Shape:
         """Picks one index of a dimension, which it removes."""
         size = self.extent[label]
         if not 0 <= index(position) < size:
-            raise IndexError(f"index {position} is out of range for {label!r}, of size {size}")
+            raise _OutOfRange(f"index {position} is out of range for {label!r}, of size {size}")
         return Shape._of(_mesh.at(self._layout, label, position))
 
     def select(self, label: str, indices: slice) -> Shape:

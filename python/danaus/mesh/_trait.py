@@ -104,8 +104,8 @@ class MeshTrait:
         return self._shape.extent
 
     @property
-    def _labels(self) -> tuple[str, ...]:
-        return self._shape._layout[0]
+    def _labels(self) -> list[str]:
+        return self._shape.labels
 
     def __len__(self) -> int:
         return len(self._shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from operator import index
 from typing import Any, Generic, Self, TypeVar
 
 from danaus.mesh._extent import Point
@@ -26,26 +27,26 @@ class ValueMesh(MeshTrait, Generic[T_co]):
             )
 
     def _with_shape(self, shape: Shape) -> Self:
-        return type(self)(shape, (self._values[rank] for rank in shape._ranks))
+        view = object.__new__(type(self))
+        view._shape, view._values = shape, self._values
+        return view
 
     def item(self, /, **coordinates: int) -> T_co:
         """The value at one point. Every dimension must be named."""
         if coordinates.keys() != set(self._labels):
-            raise KeyError(
-                f"got the coordinates {list(coordinates)}, but need {list(self._labels)}"
-            )
-        return self.slice(**coordinates)._values[0]
+            raise KeyError(f"got the coordinates {list(coordinates)}, but need {self._labels}")
+        return self.slice(**{label: index(i) for label, i in coordinates.items()}).get(0)
 
     def get(self, rank: int) -> T_co:
         """The value at a position in row-major order."""
-        return self._values[Point(rank, self.extent).rank]
+        return self._values[self._shape._ranks[Point(rank, self.extent).rank]]
 
     def values(self) -> list[T_co]:
-        return list(self._values)
+        return [self._values[rank] for rank in self._shape._ranks]
 
     def items(self) -> Iterator[tuple[Point, T_co]]:
         extent = self.extent
-        return ((Point(rank, extent), value) for rank, value in enumerate(self._values))
+        return ((Point(rank, extent), value) for rank, value in enumerate(self.values()))
 
     def __iter__(self) -> Iterator[tuple[Point, T_co]]:
         return self.items()
@@ -55,4 +56,4 @@ class ValueMesh(MeshTrait, Generic[T_co]):
         return f"ValueMesh({self.extent}):{pairs}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ValueMesh, (self._shape, self._values)
+        return ValueMesh, (self._shape, self.values())

@@ -1,0 +1,29 @@
+"""`danaus run`: runs a Python program, which may be written for Monarch or torchft."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from danaus.compat import install
+from danaus.errors import UsageError
+
+# What follows the script's name is the script's own.
+CONTEXT_SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+
+
+def command(
+    program: Annotated[list[str], typer.Argument(help="SCRIPT or -m MODULE, then its arguments.")],
+    compat: Annotated[
+        bool, typer.Option("--compat", help="Make `import monarch` and `import torchft` work.")
+    ] = False,
+) -> None:
+    """Run a Python program, with Danaus in place of Monarch and torchft if you ask."""
+    if program[0] == "-m" and len(program) == 1:
+        raise UsageError("-m needs the name of a module")
+    if program[0] != "-m" and not os.path.exists(program[0]):
+        raise UsageError(f"there is no script {program[0]}")
+    if compat:
+        install()
+    os.execv(sys.executable, [sys.executable, *program])

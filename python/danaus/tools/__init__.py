@@ -1,0 +1,1 @@
+"""Helpers that Monarch keeps under this name."""
