@@ -46,6 +46,7 @@ class Trainer:
             self._parameters.values(), settings.steps, settings.lr, self._ranks
         )
         self._sync = self._make_sync()
+        self._computed: list[int] = []
         writer = f"{seat.replica}-{seat.incarnation}"
         self._saver = saving.Saver(
             settings.out, writer, self._ranks, self._member.confirm, self._report
@@ -55,10 +56,13 @@ class Trainer:
         """Trains until the run ends or is stopped. Afterwards it is a donor until `close`."""
         self._join()
         for commit in self._commits():
+            self._report_discarded(commit)
             if self._should_save(commit):
                 with self._member.busy():
                     self._saver.start(self._state(), commit.step, commit.ledger)
         self._saver.wait()
+        seat, sent = self._seat, self._member.group.bytes_sent
+        self._report("traffic", replica=seat.replica, rank=seat.rank, bytes_sent=sent)
         return Result(self._member.optimizer_steps, model.digest(self._llama))
 
     def save(self) -> None:
@@ -141,6 +145,7 @@ class Trainer:
                 yield commit
 
     def _forward(self, number: int) -> tuple[torch.Tensor, int]:
+        self._computed.append(number)
         faults.strike()
         if faults.take("comms"):
             self._member.group.close()
@@ -176,6 +181,20 @@ class Trainer:
             f"{prefix}.{name}": sharded_like(parameter, shard)
             for (name, parameter), shard in zip(self._parameters.items(), shards, strict=True)
         }
+
+    def _report_discarded(self, commit: Commit) -> None:
+        """Tells of microbatches computed since the last commit that are not part of this one."""
+        computed, self._computed = self._computed, []
+        kept = 0
+        if self._seat.replica in commit.replicas:
+            kept = len(set(computed)) if self._settings.exact else self._settings.steps_per_commit
+        if len(computed) > kept and self._seat.rank == 0:
+            self._report(
+                "work_discarded",
+                replica=self._seat.replica,
+                step=commit.step,
+                microbatches=len(computed) - kept,
+            )
 
     def _report_heal(self, heal: HealReport) -> None:
         if self._seat.rank == 0:
