@@ -147,13 +147,13 @@ class Group:
 
     def recv(self, array: _Array, peer: int, *, tag: int = 0, inline: bool = False) -> Work: ...
 
-def is_subtree(start: int, stop: int, leaves: int) -> bool:
+def is_subtree(start: int, stop: int, leaves: int, /) -> bool:
     """Whether `range(start, stop)` is a subtree of the fixed tree over `leaves` leaves.
 
     Two neighbouring subtrees are to be added exactly when their union is one.
     """
 
-def subtrees(held: Iterable[int], leaves: int) -> list[tuple[int, int]]:
+def subtrees(held: Iterable[int], leaves: int, /) -> list[tuple[int, int]]:
     """The fewest whole subtrees that make up the leaves `held`, in order."""
 
 def kernels() -> str:

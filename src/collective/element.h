@@ -48,6 +48,14 @@ static inline bool dn_dtype_is_float(dn_dtype dtype) {
     return dtype <= DN_FLOAT64;
 }
 
+static inline bool dn_dtype_has_kernels(dn_dtype dtype) {
+    return dtype <= DN_FLOAT16;
+}
+
+static inline bool dn_reduction_adds(dn_reduction reduction) {
+    return reduction == DN_SUM || reduction == DN_AVERAGE;
+}
+
 /* Combines the terms into `output`, which may be one of them; no terms give zeros. Scales and the
  * divisor apply to floating-point sums, which 16-bit types make in fp32 and round once. Returns
  * false if such a sum is not finite. */

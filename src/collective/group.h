@@ -3,7 +3,7 @@
  * A group lives as long as its process, and takes a new membership with each epoch. Members submit
  * the same collectives in the same order. The first failure in an epoch fails all later operations
  * of that epoch, here and on the members that wait for this one. Every call is safe from any
- * thread. */
+ * thread. A forked child finds the group closed. */
 #ifndef DN_COLLECTIVE_GROUP_H
 #define DN_COLLECTIVE_GROUP_H
 
@@ -19,6 +19,13 @@ typedef struct dn_traffic {
     uint64_t received;
 } dn_traffic;
 
+/* All zero until the first dn_group_configure. */
+typedef struct dn_place {
+    uint64_t epoch;
+    size_t rank;
+    size_t size;
+} dn_place;
+
 danaus_status dn_group_open(dn_group **group);
 /* Fails what is pending and lets go of all but the handle. Harmless when repeated. */
 void dn_group_close(dn_group *group);
@@ -27,6 +34,7 @@ void dn_group_free(dn_group *group);
 /* What the other members need to reach this one. Different for each group ever opened. */
 const char *dn_group_address(const dn_group *group);
 dn_traffic dn_group_traffic(const dn_group *group);
+dn_place dn_group_place(dn_group *group);
 
 /* Aborts what is pending and takes a new membership, without waiting for any member.
  * Epochs start above zero and only rise. All members give the same addresses in the same order,

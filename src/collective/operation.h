@@ -27,6 +27,7 @@ typedef enum dn_collective {
     DN_BROADCAST,           /* one output, which `peer` sends */
     DN_SEND,                /* one input, for `peer` */
     DN_RECEIVE,             /* one output, from `peer` */
+    DN_COLLECTIVES,
 } dn_collective;
 
 typedef struct dn_span {
@@ -79,6 +80,7 @@ typedef struct dn_operation {
 
     /* The group's own. */
     struct dn_operation *next;
+    uint64_t deadline_ns;
     size_t moved;
     _Atomic uint32_t state;
 } dn_operation;
@@ -86,6 +88,8 @@ typedef struct dn_operation {
 /* DANAUS_EINVAL unless the operation makes sense in a group of that many members. */
 danaus_status dn_operation_check(const dn_operation *operation, size_t members, size_t rank);
 
+/* Makes the operation pending, with a blank outcome. */
+void dn_operation_reset(dn_operation *operation);
 /* DANAUS_OK once the operation is done; else DANAUS_ETIMEDOUT or DANAUS_EINTR, with no message. */
 danaus_status dn_operation_wait(dn_operation *operation, uint64_t deadline_ns);
 bool dn_operation_is_done(const dn_operation *operation);
@@ -93,5 +97,14 @@ bool dn_operation_is_done(const dn_operation *operation);
 void dn_operation_finish(dn_operation *operation, danaus_status status);
 
 const char *dn_collective_name(dn_collective kind);
+bool dn_collective_reduces(dn_collective kind);
+
+static inline bool dn_operation_is_message(const dn_operation *operation) {
+    return operation->kind == DN_SEND || operation->kind == DN_RECEIVE;
+}
+
+static inline uint64_t dn_member_bit(size_t member) {
+    return UINT64_C(1) << member;
+}
 
 #endif /* DN_COLLECTIVE_OPERATION_H */

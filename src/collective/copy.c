@@ -1,0 +1,94 @@
+/* The collectives that only move bytes. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "collective/algorithms.h"
+
+static void send_part(dn_session *session, size_t member, dn_span from, size_t start, size_t most) {
+    if (start >= from.size)
+        return;
+    size_t size = DN_MIN(most, from.size - start);
+    memcpy(dn_session_fill(session, member, size), (const uint8_t *)from.data + start, size);
+}
+
+static void take_part(dn_span to, const uint8_t *from, size_t start, size_t most) {
+    if (start < to.size)
+        memcpy((uint8_t *)to.data + start, from, DN_MIN(most, to.size - start));
+}
+
+static void copy_own(dn_span to, dn_span from) {
+    if (to.data != from.data)
+        take_part(to, from.data, 0, from.size);
+}
+
+/* Fills each of `arrays` from the member of its index. */
+static danaus_status share(dn_session *session, const dn_span *arrays) {
+    size_t longest = 0, start = 0;
+    for (size_t member = 0; member < session->size; member++)
+        longest = DN_MAX(longest, arrays[member].size);
+    do {
+        send_part(session, session->rank, arrays[session->rank], start, DN_PAYLOAD_SIZE);
+        danaus_status status = dn_session_exchange(session);
+        if (status)
+            return status;
+        for (size_t member = 0; member < session->size; member++)
+            if (member != session->rank)
+                take_part(arrays[member], dn_session_public(session, member), start,
+                          DN_PAYLOAD_SIZE);
+        start += DN_PAYLOAD_SIZE;
+    } while (start < longest);
+    return DANAUS_OK;
+}
+
+danaus_status dn_allgather(dn_session *session) {
+    const dn_operation *operation = session->operation;
+    copy_own(operation->outputs[session->rank], operation->inputs[0]);
+    return share(session, operation->outputs);
+}
+
+danaus_status dn_broadcast(dn_session *session) {
+    dn_span arrays[DN_MAX_MEMBERS] = {0};
+    arrays[session->operation->peer] = session->operation->outputs[0];
+    return share(session, arrays);
+}
+
+/* Checks what the others mean to send here, and finds the most that anyone sends to anyone. */
+static danaus_status read_sizes(const dn_session *session, size_t *longest) {
+    for (size_t member = 0; member < session->size; member++) {
+        const uint64_t *sizes = dn_session_note_of(session, member)->sizes;
+        size_t room = session->operation->outputs[member].size;
+        if (sizes[session->rank] != room)
+            return dn_fail(DANAUS_EPROTOCOL,
+                           "member %zu sends %" PRIu64 " bytes to member %zu, which expects %zu",
+                           member, sizes[session->rank], session->rank, room);
+        for (size_t to = 0; to < session->size; to++)
+            *longest = DN_MAX(*longest, sizes[to]);
+    }
+    return DANAUS_OK;
+}
+
+danaus_status dn_alltoall(dn_session *session) {
+    const dn_span *inputs = session->operation->inputs, *outputs = session->operation->outputs;
+    size_t each = session->layout.stride = dn_session_widest_stride(session);
+    size_t longest = 0, start = 0;
+    for (size_t member = 0; member < session->size; member++)
+        dn_session_note(session)->sizes[member] = inputs[member].size;
+    copy_own(outputs[session->rank], inputs[session->rank]);
+    do {
+        for (size_t member = 0; member < session->size; member++)
+            if (member != session->rank)
+                send_part(session, member, inputs[member], start, each);
+        danaus_status status = dn_session_exchange(session);
+        if (!status && !start)
+            status = read_sizes(session, &longest);
+        if (status)
+            return status;
+        for (size_t member = 0; member < session->size; member++)
+            if (member != session->rank)
+                take_part(outputs[member], dn_session_private(session, member), start, each);
+        start += each;
+    } while (start < longest);
+    return DANAUS_OK;
+}
