@@ -20,7 +20,8 @@ typedef struct dn_piece {
 
 /* How one kind of all-reduce treats a piece. */
 typedef struct dn_scheme {
-    /* Pieces are multiples of `unit` elements, each of which needs `unit_size` bytes of a region. */
+    /* Pieces are multiples of `unit` elements, each of which needs `unit_size` bytes of a region.
+     */
     size_t unit;
     size_t unit_size;
     /* Sends this member's input to the piece's owner. */

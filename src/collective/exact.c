@@ -6,7 +6,8 @@
 #include "base/memory.h"
 #include "collective/algorithms.h"
 
-/* Unfinished sums wait on a stack, one for each level of the tree, a batch of elements at a time. */
+/* Unfinished sums wait on a stack, one for each level of the tree, a batch of elements at a time.
+ */
 enum { MAX_DEPTH = 32, BATCH_SIZE = 8192 };
 static_assert(MAX_DEPTH * BATCH_SIZE <= DN_SCRATCH_SIZE, "the stack must fit in the scratch");
 
@@ -52,7 +53,8 @@ static danaus_status order_additions(plan *tree, uint32_t leaves) {
             return dn_fail(DANAUS_EPROTOCOL, "leaf %u is in two parts", next->leaves.start);
         starts[depth++] = covered;
         covered = next->leaves.stop;
-        for (; depth > 1 && dn_is_subtree((dn_subtree){starts[depth - 2], covered}, leaves); depth--)
+        for (; depth > 1 && dn_is_subtree((dn_subtree){starts[depth - 2], covered}, leaves);
+             depth--)
             next->additions++;
     }
     if (covered < leaves)

@@ -252,8 +252,8 @@ static danaus_status make_roster(dn_roster *roster, const char *own, const char 
     roster->size = roster->rank = count;
     for (size_t member = 0; member < count; member++) {
         const char *address = addresses[member];
-        if (!*address || snprintf(roster->addresses[member], DN_ADDRESS_SIZE, "%s", address) >=
-                             DN_ADDRESS_SIZE)
+        if (!*address ||
+            snprintf(roster->addresses[member], DN_ADDRESS_SIZE, "%s", address) >= DN_ADDRESS_SIZE)
             return dn_fail(DANAUS_EINVAL, "\"%.100s\" is not the address of a group", address);
         for (size_t earlier = 0; earlier < member; earlier++)
             if (!strcmp(addresses[earlier], address))

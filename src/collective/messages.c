@@ -38,7 +38,8 @@ static void finish_first(const mover *self, lane *its, danaus_status status) {
     self->source->finish(self->source->context, operation, status);
 }
 
-/* Moves the part of the message that lies `offset` bytes into it. True once all of that is moved. */
+/* Moves the part of the message that lies `offset` bytes into it. True once all of that is moved.
+ */
 static bool move(dn_transport *transport, dn_operation *operation, size_t offset, dn_span part) {
     while (operation->moved < offset + part.size) {
         size_t done = operation->moved - offset, left = part.size - done;

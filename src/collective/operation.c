@@ -81,8 +81,10 @@ static danaus_status check_reduction(const dn_operation *operation) {
         return dn_fail(DANAUS_EINVAL, "it cannot take the %s of %s", dn_reduction_name(reduction),
                        dn_dtype_name(dtype));
     if (!isfinite(operation->scale) || !isfinite(operation->weight) || operation->weight < 0)
-        return dn_fail(DANAUS_EINVAL, "the scale (%g) must be finite, and the weight (%g) finite "
-                       "and not negative", operation->scale, operation->weight);
+        return dn_fail(DANAUS_EINVAL,
+                       "the scale (%g) must be finite, and the weight (%g) finite "
+                       "and not negative",
+                       operation->scale, operation->weight);
     if (operation->scale != 1 && (!adds_floats || operation->kind == DN_ALLREDUCE_TREE))
         return dn_fail(DANAUS_EINVAL, "only a plain floating-point sum takes a scale");
     if (!holds_elements(operation->inputs, operation->input_count, dtype) ||

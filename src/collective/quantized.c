@@ -64,7 +64,8 @@ static void combine(dn_session *session, dn_piece piece, void *context) {
     bool contributes = session->operation->input_count;
     double own_share = session->scales[session->rank] / session->divisor;
     size_t count = blocks_in(piece);
-    dn_block *results = (dn_block *)dn_session_fill(session, session->rank, count * sizeof *results);
+    dn_block *results =
+        (dn_block *)dn_session_fill(session, session->rank, count * sizeof *results);
     for (size_t i = 0; i < count; i++) {
         batch sum;
         if (contributes)
@@ -89,9 +90,9 @@ static void gather(dn_session *session, const uint8_t *result, dn_piece piece) {
         dn_piece block = block_of(piece, i);
         batch sum = {0};
         kernels->accumulate((const dn_block *)result + i, 1, sum.values);
-        operation->outcome.finite &=
-            dn_narrow(operation->dtype, sum.values,
-                      dn_session_element(session, operation->outputs[0], block.start), block.length);
+        operation->outcome.finite &= dn_narrow(
+            operation->dtype, sum.values,
+            dn_session_element(session, operation->outputs[0], block.start), block.length);
     }
 }
 

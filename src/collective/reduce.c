@@ -19,7 +19,8 @@ static dn_piece piece_of(size_t length, size_t start, size_t most) {
 
 danaus_status dn_scatter_and_gather(dn_session *session, const dn_scheme *scheme) {
     size_t length = length_of(session, session->operation->outputs[0]);
-    size_t units_each = (length + scheme->unit * session->size - 1) / (scheme->unit * session->size);
+    size_t units_each =
+        (length + scheme->unit * session->size - 1) / (scheme->unit * session->size);
     units_each = DN_MIN(units_each, dn_session_widest_stride(session) / scheme->unit_size);
     size_t each = units_each * scheme->unit, chunk = each * session->size;
     session->layout.stride = units_each * scheme->unit_size;

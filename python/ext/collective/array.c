@@ -11,8 +11,9 @@ static dn_dtype dtype_of_buffer(const Py_buffer *buffer) {
     if (*format == 'l')
         return buffer->itemsize == sizeof(int64_t) ? DN_INT64 : DN_INT32;
     static const char letters[DN_DTYPES] = {
-        [DN_FLOAT32] = 'f', [DN_FLOAT16] = 'e', [DN_FLOAT64] = 'd', [DN_INT8] = 'b', [DN_UINT8] = 'B',
-        [DN_INT16] = 'h',   [DN_INT32] = 'i',   [DN_INT64] = 'q',   [DN_BOOL] = '?'};
+        [DN_FLOAT32] = 'f', [DN_FLOAT16] = 'e', [DN_FLOAT64] = 'd',
+        [DN_INT8] = 'b',    [DN_UINT8] = 'B',   [DN_INT16] = 'h',
+        [DN_INT32] = 'i',   [DN_INT64] = 'q',   [DN_BOOL] = '?'};
     const char *found = memchr(letters, *format, sizeof letters);
     return found ? (dn_dtype)(found - letters) : DN_DTYPES;
 }

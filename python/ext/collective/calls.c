@@ -151,10 +151,9 @@ static PyObject *start(PyObject *group, const call *given) {
 PyObject *dn_py_allreduce(PyObject *group, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"input", "output", "op", "scale", "weight", "inline", NULL};
     call given = call_of(DN_ALLREDUCE, ONE_OR_NONE, ONE);
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$O&ddp:allreduce", names,
-                                     &given.inputs, &given.outputs, convert_reduction,
-                                     &given.reduction, &given.scale, &given.weight,
-                                     &given.run_inline))
+    if (!PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "OO|$O&ddp:allreduce", names, &given.inputs, &given.outputs,
+            convert_reduction, &given.reduction, &given.scale, &given.weight, &given.run_inline))
         return NULL;
     return start(group, &given);
 }
@@ -171,8 +170,8 @@ PyObject *dn_py_allreduce_tree(PyObject *group, PyObject *arguments, PyObject *k
 }
 
 PyObject *dn_py_allreduce_quantized(PyObject *group, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"input", "output", "residual", "next_residual", "op",
-                            "scale", "weight", "inline",   NULL};
+    static char *names[] = {"input",  "output", "residual", "next_residual", "op", "scale",
+                            "weight", "inline", NULL};
     call given = call_of(DN_ALLREDUCE_QUANTIZED, ONE_OR_NONE, ONE);
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$OOO&ddp:allreduce_quantized", names,
                                      &given.inputs, &given.outputs, &given.residual,

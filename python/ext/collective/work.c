@@ -122,8 +122,7 @@ PyType_Spec dn_py_work_spec = {
     .name = "danaus._collective.Work",
     .basicsize = sizeof(dn_py_work),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, dealloc},
-                             {Py_tp_methods, methods},
-                             {Py_tp_getset, properties},
-                             {0}},
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}},
 };
