@@ -23,15 +23,15 @@ enum {
 
 typedef enum dn_packet_kind {
     /* From a client. */
-    DN_SPAWN, /* with dn_spawn_fds; value: how many, since some may be lost on the way */
-    DN_STOP,  /* value: the grace */
+    DN_SPAWN,     /* with dn_spawn_fds; value: how many, since some may be lost on the way */
+    DN_STOP,      /* value: the grace */
     DN_STREAM_ON, /* value: the window */
     DN_STREAM_OFF,
     DN_FLUSH, /* value: a ticket */
     DN_LIST,
     /* To a client. */
     DN_STARTED,
-    DN_ENDED, /* value: whether it was requested; body: signal, exit status, cause, tail */
+    DN_ENDED,  /* value: whether it was requested; body: signal, exit status, cause, tail */
     DN_STDOUT, /* value: the window; body: name, lines */
     DN_STDERR,
     DN_FLUSHED, /* value: the ticket */

@@ -28,7 +28,8 @@ danaus_status dn_spec_write(const danaus_proc_options *options, int *fd);
 danaus_status dn_spec_read(dn_spec *spec, int fd);
 void dn_spec_free(dn_spec *spec);
 
-/* Gives the calling process the environment, directory and binding. It needs `spec` from then on. */
+/* Gives the calling process the environment, directory and binding. It needs `spec` from then on.
+ */
 danaus_status dn_spec_apply(const dn_spec *spec);
 
 #endif /* DN_HOST_SPEC_H */

@@ -10,9 +10,9 @@
 
 enum {
     TEMPLATES_KEPT = 8,
-    SPARES_KEPT = 2,       /* of a command that cannot be forked */
-    FORKS_IN_FLIGHT = 32,  /* far fewer than a socket holds */
-    DEATHS_TOLERATED = 1,  /* of a loaded template, with no fork in between */
+    SPARES_KEPT = 2,      /* of a command that cannot be forked */
+    FORKS_IN_FLIGHT = 32, /* far fewer than a socket holds */
+    DEATHS_TOLERATED = 1, /* of a loaded template, with no fork in between */
 };
 
 typedef struct template template;
@@ -30,7 +30,7 @@ typedef struct standby {
 } standby;
 
 struct template {
-    dn_spec spec; /* the first proc's */
+    dn_spec spec; /* for its command and key */
     TAILQ_HEAD(, proc) waiting;
     size_t waiting_count;
     LIST_HEAD(, standby) standbys;
@@ -54,11 +54,12 @@ static standby *find_standby(const template *family, unsigned state) {
     return each;
 }
 
-static size_t count_standbys(const template *family) {
+/* Those that were started by exec, as opposed to forked. */
+static size_t count_launched(const template *family) {
     size_t count = 0;
     const standby *each;
     LIST_FOREACH (each, &family->standbys, peers)
-        count++;
+        count += family->obstacle || each->state != SPARE;
     return count;
 }
 
@@ -87,8 +88,10 @@ static void discard(standby *unwanted) {
     child_kill(&unwanted->process);
 }
 
-/* What it prints while it loads goes where the output of the proc that caused it does. */
-static danaus_status launch_standby(template *family, const int *destinations) {
+/* It loads in the surroundings of the first proc in line, and prints where that proc would. */
+static danaus_status launch_standby(template *family) {
+    const proc *first = TAILQ_FIRST(&family->waiting);
+    const int *destinations = &first->fds[DN_FD_STDOUT];
     int ends[2];
     if (!dn_packet_pair(ends))
         return dn_fail_errno("cannot open a socket to its template");
@@ -96,11 +99,11 @@ static danaus_status launch_standby(template *family, const int *destinations) {
     int given[] = {-1, -1, ends[1]};
     danaus_status status = DANAUS_OK;
     for (size_t i = 0; !status && i < DN_COUNT(loader->outputs); i++)
-        if (!(loader->outputs[i] = stream_open(&family->spec, i, destinations[i], &given[i])))
+        if (!(loader->outputs[i] = stream_open(&first->spec, i, destinations[i], &given[i])))
             status = dn_fail_errno("cannot make a pipe for its template's output");
     dn_packet_send(ends[0], (dn_header){.kind = DN_BE_TEMPLATE}, NULL, 0, NULL, 0);
     if (!status)
-        status = child_launch(&loader->process, &family->spec, false, ends[1], given[0], given[1]);
+        status = child_launch(&loader->process, &first->spec, false, ends[1], given[0], given[1]);
     dn_close_fds(given, DN_COUNT(given));
     if (status)
         remove_standby(loader);
@@ -134,9 +137,8 @@ static void order_forks(template *family, standby *parent) {
 /* Spares are replaced only when one is asked for, so a command that keeps dying stays dead. */
 static void launch_standbys(template *family) {
     size_t wanted = family->obstacle ? family->waiting_count + SPARES_KEPT : 1;
-    const int *destinations = &TAILQ_FIRST(&family->waiting)->fds[DN_FD_STDOUT];
-    for (size_t count = count_standbys(family); count < wanted; count++) {
-        if (launch_standby(family, destinations)) {
+    for (size_t count = count_launched(family); count < wanted; count++) {
+        if (launch_standby(family)) {
             if (count < family->waiting_count)
                 fail_waiting(family, danaus_last_error(), "");
             return;
@@ -229,7 +231,6 @@ static void on_end(child *process, pid_t pid, const dn_ending *ending) {
         fail_waiting(family, reason, tail);
     free(reason);
     free(tail);
-    /* The next request starts afresh, with its own environment and directory. */
     if (is_fatal || family->retired)
         retire(family);
     else
