@@ -45,3 +45,13 @@ format: setup
 
 bench: setup
 	python bench/run.py $(BENCH)
+
+# The NEON kernels, under an emulator.
+.PHONY: test-neon
+test-neon:
+	@scripts/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	@mkdir -p build
+	aarch64-linux-gnu-gcc -std=gnu17 -O2 -Wall -Wextra -Werror -ffp-contract=off -static -Iinclude -Isrc \
+		tests/c/collective/test_kernels.c src/collective/kernels*.c src/base/error.c \
+		-D_GNU_SOURCE -DDANAUS_VERSION='""' -lm -o build/test-neon
+	qemu-aarch64 build/test-neon

@@ -6,7 +6,7 @@ from waiting import PATIENCE
 
 @pytest.fixture
 def make_groups():
-    """Makes the members of one group, in epoch 1. Each has its own thread, so one test drives all."""
+    """Makes the members of a group in epoch 1. Each has a thread, so one test can drive all."""
     made = []
 
     def make(size):
