@@ -37,7 +37,8 @@ def train(out: Path, replica: int, lighthouse: str) -> None:
         lighthouse_addr=lighthouse,
         replica_id=f"replica_{replica}",
     )
-    wrapped = torchft.DistributedDataParallel(manager, llama.model)
+    # With several buckets, a failure in the first makes torchft 0.2.0's survivors raise.
+    wrapped = torchft.DistributedDataParallel(manager, llama.model, bucket_cap_mb=1024)
     optimizer = torchft.Optimizer(manager, llama.optimizer)
     while True:
         committed = manager.batches_committed()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import time
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,13 +69,30 @@ def _read_record(out: Path | None) -> dict[str, Any]:
         if record["format"] != _FORMAT:
             raise UsageError(f"{path} has format {record['format']}; this Danaus reads {_FORMAT}")
         flags = {name: record["flags"][name] for name in _FIXED + _INHERITED}
-        return {"flags": flags | {"data": tuple(flags["data"])}, "tokens": record["tokens_sha256"]}
+        return {"flags": _typed(flags), "tokens": record["tokens_sha256"]}
     except FileNotFoundError:
         raise UsageError(f"--out {out} holds no run to resume") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged: {error!r}") from None
+    except KeyError as error:
+        raise UsageError(f"{path} is damaged: it has no {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged: {error}") from None
+
+
+def _typed(flags: dict[str, Any]) -> dict[str, Any]:
+    """Raises TypeError unless JSON's values have the types of Settings' fields."""
+    types = typing.get_type_hints(Settings)
+    for name, value in flags.items():
+        if name == "data":
+            fits = isinstance(value, list) and all(isinstance(path, str) for path in value)
+        else:
+            fits = isinstance(value, types[name]) or (
+                isinstance(value, int) and issubclass(float, types[name])
+            )
+        if not fits:
+            raise TypeError(f"{name} cannot be {value!r}")
+    return flags | {"data": tuple(flags["data"])}
 
 
 def _with_recorded(given: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:

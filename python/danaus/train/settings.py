@@ -130,6 +130,10 @@ class Settings:
         for field in ("fragments", "fragment_delay", "quantize"):
             if self.sync != "diloco" and getattr(self, field) != getattr(Settings, field):
                 raise UsageError(f"{flag(field)} needs --sync diloco, not {self.sync}")
+        if self.sync == "ddp" and self.sync_every != Settings.sync_every:
+            raise UsageError("--sync-every needs --sync diloco or localsgd, not ddp")
+        if not self.exact and self.microbatches != Settings.microbatches:
+            raise UsageError("--microbatches needs --exact")
         if self.fragments > self.preset.layers:
             raise UsageError(
                 f"--fragments {self.fragments} is more than the {self.preset.layers} layers "
@@ -151,6 +155,8 @@ class Settings:
                 raise UsageError("--fault host is not offered yet: a run has one host")
             if kind not in faults.KINDS:
                 raise UsageError(f"--fault has no kind {kind!r}; it has {', '.join(faults.KINDS)}")
+        if not self.fault and self.fault_every != Settings.fault_every:
+            raise UsageError("--fault-every needs --fault, the kinds of fault to inject")
         if self.replicas == 1 and set(self.fault) - {"lighthouse"}:
             raise UsageError(
                 "--fault needs --replicas 2 or more: it never takes the last holder of the state"

@@ -1,0 +1,100 @@
+"""Files as people save them give the same tokens as the clean file."""
+
+import gzip
+import json
+import tracemalloc
+
+import pytest
+
+from danaus.errors import UsageError
+from danaus.train import corpus
+
+TEXT = "Première ligne\nsecond line ✓\n"
+LINES = "".join(json.dumps({"id": 1, "text": line}) + "\n" for line in TEXT.splitlines())
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    def tokens(*paths, field="text"):
+        corpus.write_tokens(map(str, paths), field, tmp_path / ".tokens", tmp_path / "run")
+        return (tmp_path / ".tokens").read_bytes()
+
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "clean"), [("a.txt", TEXT), ("a.jsonl", LINES), ("A.JSONL", LINES)]
+)
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-32"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.removesuffix("\n").encode(),
+        lambda text: gzip.compress(text.encode("utf-16")),
+    ],
+    ids=["plain", "mark", "utf-16", "utf-32", "crlf", "no-last-newline", "gzip"],
+)
+def test_ways_of_saving(tokens, tmp_path, name, clean, save):
+    (tmp_path / name).write_bytes(save(clean))
+    assert tokens(tmp_path / name) == TEXT.encode()
+
+
+def test_json_lines_skip_blanks_and_take_a_field(tokens, tmp_path):
+    path = tmp_path / "a.jsonl.gz"
+    path.write_bytes(gzip.compress(b'\n{"body": "a"}\n  \n{"body": ""}\n{"body": "b\\n"}\n'))
+    assert tokens(path, field="body") == b"a\nb\n"
+
+
+def test_a_folder_is_read_in_order_without_hidden_files_loops_or_the_run(tokens, tmp_path):
+    for name in ["b.txt", "a.txt", ".DS_Store", "sub/c.txt", ".git/d", "run/events.jsonl"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "sub/loop").symlink_to(tmp_path)
+    assert tokens(tmp_path) == b"a.txt\nb.txt\nsub/c.txt\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.txt", b"fine\ncaf\xe9\n", "line 2: byte 0xe9 is not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "line 1: a NUL byte"),
+        ("a.txt.gz", gzip.compress(b"text" * 100, mtime=0)[:-9], "ended before"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: not JSON"),
+        ("a.jsonl", b"[" * 100_000, "line 1: not JSON"),
+        ("a.jsonl", b"[1]\n", "line 1: not a JSON object"),
+        (
+            "a.jsonl",
+            b'{"id": 1, "body": "a"}\n',
+            r"no --text-field 'text'; it has \['id', 'body'\]",
+        ),
+        ("a.jsonl", b'{"text": null}\n', "'text' is not a string"),
+        ("a.parquet", b"PAR1", "not offered yet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_broken_files_are_named_with_the_cause(tokens, tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=f"{name}.*{words}"):
+        tokens(tmp_path / name)
+
+
+def test_an_empty_folder_is_refused(tokens, tmp_path):
+    with pytest.raises(UsageError, match="the folder has no files"):
+        tokens(tmp_path)
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    size = 32 << 20
+    (tmp_path / "a.txt").write_bytes(b"x" * size)
+    tracemalloc.start()
+    try:
+        corpus.write_tokens(
+            [str(tmp_path / "a.txt")], "text", tmp_path / "tokens", tmp_path / "run"
+        )
+        assert tracemalloc.get_traced_memory()[1] < size / 3
+    finally:
+        tracemalloc.stop()

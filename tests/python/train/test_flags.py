@@ -1,0 +1,187 @@
+"""Bad flags and data give one line and status 2, before any process starts."""
+
+import json
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+
+from danaus import cli
+from danaus.train import checkpoints, memory
+from danaus.train.preparation import prepared
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, capsys):
+    """Runs the command up to where it would start processes. Gives its settings, or its line."""
+    started = []
+    run = types.SimpleNamespace(run=lambda settings: started.append(settings) or 0)
+    monkeypatch.setitem(sys.modules, "danaus.train.run", run)
+    monkeypatch.setattr(memory, "available", lambda: 16 << 30)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("Some words to learn from.\n" * 200)
+
+    def train(arguments):
+        monkeypatch.setattr(sys, "argv", ["danaus", "train", *arguments.split()])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        if started:
+            assert exit.value.code == 0
+            return started.pop()
+        assert exit.value.code == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--replicas 0", "--replicas must be from 1"),
+        ("--replicas two", "--replicas"),
+        ("--procs 0", "--procs must be from 1"),
+        ("--steps -1", "--steps must be from 1"),
+        ("--stepz 3", "--stepz"),
+        ("--model huge", "tiny, small"),
+        ("--lr nan", "--lr must be above zero and finite"),
+        ("--lr 0", "--lr must be above zero"),
+        ("--seed -1", "--seed must be from 0"),
+        ("--procs 2 --batch-size 3", "cannot share --batch-size 3 evenly"),
+        ("--sync gossip", "ddp, diloco, localsgd"),
+        ("--sync diloco --exact", "--exact needs --sync ddp"),
+        ("--microbatches 8", "--microbatches needs --exact"),
+        ("--sync-every 5", "--sync-every needs --sync diloco or localsgd"),
+        ("--quantize", "--quantize needs --sync diloco"),
+        ("--sync diloco --fragments 3", "must divide --sync-every 20"),
+        ("--sync diloco --fragments 5", "the 4 layers"),
+        ("--sync diloco --fragments 2 --fragment-delay 10", "less than the 10 steps"),
+        ("--fault kill,melt", "no kind 'melt'"),
+        ("--fault host", "not offered yet"),
+        ("--fault kill --replicas 1", "last holder"),
+        ("--fault kill --fault-every soon", "such as 500ms"),
+        ("--fault kill --fault-every 0s", "above zero"),
+        ("--fault-every 2s", "--fault-every needs --fault"),
+        ("--hang-timeout -1s", "such as 500ms"),
+        ("--checkpoint-every 0", "--checkpoint-every must be from 1"),
+        ("--on slurm", "not offered yet"),
+        ("--hosts a,b", "not offered yet"),
+        ("--resume", "--resume needs --out"),
+        ("--resume --out nowhere", "holds no run to resume"),
+        ("--out text.txt", "Not a directory"),
+        ("--out=", "needs a path"),
+        ("--data absent.txt", "absent.txt: No such file"),
+        ("--data /dev/null", "is empty"),
+        ("--data text.txt --seq-len 2000", "it has 5,200 tokens"),
+        ("--model llama3-8b", "does not fit in memory: 4 replicas x (29.9 weights + "),
+    ],
+)
+def test_refusal_names_its_cause_and_leaves_nothing(train, tmp_path, arguments, words):
+    assert words in train(arguments)
+    assert os.listdir(tmp_path) == ["text.txt"]
+
+
+def test_defaults_are_the_contracts(train, tmp_path):
+    settings = train("")
+    assert (settings.replicas, settings.procs, settings.steps) == (4, 1, 300)
+    assert (settings.model, settings.batch_size, settings.seq_len) == ("tiny", 4, 128)
+    assert (settings.sync, settings.sync_every, settings.microbatches) == ("ddp", 20, 16)
+    assert settings.out.parent == tmp_path / "runs"
+    assert settings.tokens_path.stat().st_size > 1_000_000
+
+
+def test_default_batch_is_rounded_up_for_the_ranks(train):
+    assert train("--data text.txt --procs 3").batch_size == 6
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("2s", 2), ("3m", 180), ("250ms", 0.25), ("1.5", 1.5), ("1H", 3600)]
+)
+def test_durations(train, text, seconds):
+    assert train(f"--data text.txt --hang-timeout {text}").hang_timeout == seconds
+
+
+def test_fault_kinds_are_joined(train):
+    assert train("--data text.txt --fault kill,nan --fault kill").fault == ("kill", "nan")
+
+
+def test_a_run_is_not_overwritten(train):
+    train("--data text.txt --out run")
+    assert "add --resume" in train("--data text.txt --out run")
+
+
+def test_a_directory_in_use_is_refused(train, tmp_path):
+    with prepared(tmp_path / "run", data=("text.txt",)):
+        assert "in use" in train("--out run --resume")
+
+
+def test_resume_keeps_the_maths_and_may_change_the_size(train):
+    train("--data text.txt --out run --seed 7 --exact --microbatches 4 --steps 50 --fault kill")
+    settings = train("--out run --resume --replicas 2 --procs 2")
+    assert (settings.seed, settings.exact, settings.microbatches, settings.steps) == (
+        7,
+        True,
+        4,
+        50,
+    )
+    assert (settings.replicas, settings.procs, settings.fault) == (2, 2, ())
+    assert "cannot change --seed: the run has 7, not 0" in train("--out run --resume --seed 0")
+
+
+def test_resume_needs_the_data_only_if_the_tokens_are_lost(train, tmp_path):
+    tokens = train("--data text.txt --out run").tokens_path
+    (tmp_path / "text.txt").write_text("Other words.\n" * 200)
+    assert train("--out run --resume").resume
+    tokens.write_bytes(b"damaged")
+    assert "the data has changed" in train("--out run --resume")
+
+
+def test_resume_cannot_go_backward(train, tmp_path):
+    out = train("--data text.txt --out run").out
+    path = checkpoints.path_of(out, 40)
+    path.mkdir(parents=True)
+    checkpoints.seal(path, 40, b"")
+    assert "behind the run, at step 40" in train("--out run --resume --steps 30")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda record: record.update(format=2), "has format 2"),
+        (lambda record: record["flags"].pop("seed"), "is damaged"),
+        (lambda record: record["flags"].update(steps="many"), "is damaged: steps"),
+        (lambda record: record["flags"].update(data=[3]), "is damaged: data"),
+    ],
+)
+def test_resume_refuses_a_record_that_it_cannot_read(train, change, words):
+    path = train("--data text.txt --out run").out / "settings.json"
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+    assert words in train("--out run --resume")
+
+
+def test_a_refusal_imports_no_torch(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "danaus", "train", "--data", "absent"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "danaus.train.corpus" in imported
+    assert "torch" not in imported
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "file"),
+    [("0::/a/b", "a/memory.max"), ("4:memory:/a/b", "memory/a/memory.limit_in_bytes")],
+)
+def test_memory_is_limited_by_a_parent_cgroup(tmp_path, cgroup, file):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/meminfo").write_text("MemTotal: 9000 kB\nMemAvailable: 8000 kB\n")
+    (tmp_path / "proc/self/cgroup").write_text(cgroup + "\n")
+    assert memory.available(tmp_path) == 8000 * 1024
+    limit = tmp_path / "sys/fs/cgroup" / file
+    limit.parent.mkdir(parents=True)
+    limit.write_text("4096\n")
+    assert memory.available(tmp_path) == 4096
