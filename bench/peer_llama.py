@@ -41,10 +41,11 @@ class Llama:
         torch.manual_seed(replica)
 
     def backward(self, wrapped: torch.nn.Module) -> None:
-        """Leaves the clipped gradient of one microbatch, reduced by `wrapped`, in `.grad`."""
         batch = self._windows[torch.randint(len(self._windows), (self._batch_size,))].long()
         logits = wrapped(input_ids=batch[:, :-1]).logits
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
+
+    def clip(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
 
     def state_dict(self) -> dict:

@@ -31,6 +31,7 @@ def train(out: Path, checkpoint_every: int) -> None:
     for step in itertools.count(done + 1):
         llama.optimizer.zero_grad()
         llama.backward(wrapped)
+        llama.clip()
         llama.optimizer.step()
         if rank == 0:
             report(out, "commit", step=step, replicas=list(range(size)), tokens=size * llama.tokens)

@@ -9,6 +9,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 import torchft
 from torchft.coordination import LighthouseServer
@@ -37,17 +38,26 @@ def train(out: Path, replica: int, lighthouse: str) -> None:
         lighthouse_addr=lighthouse,
         replica_id=f"replica_{replica}",
     )
-    # With several buckets, a failure in the first makes torchft 0.2.0's survivors raise.
-    wrapped = torchft.DistributedDataParallel(manager, llama.model, bucket_cap_mb=1024)
     optimizer = torchft.Optimizer(manager, llama.optimizer)
     while True:
         committed = manager.batches_committed()
         optimizer.zero_grad()
-        llama.backward(wrapped)
+        llama.backward(llama.model)
+        _average(manager, [parameter.grad for parameter in llama.model.parameters()])
+        llama.clip()
         optimizer.step()
         if manager.is_participating() and manager.batches_committed() > committed:
             tokens = manager.num_participants() * llama.tokens
             report(out, "commit", step=manager.current_step(), replicas=[replica], tokens=tokens)
+
+
+def _average(manager: torchft.Manager, gradients: list[torch.Tensor]) -> None:
+    """Not by torchft's DistributedDataParallel, which in 0.2.0 raises in a kill's survivors."""
+    bucket = torch.cat([gradient.flatten() for gradient in gradients])
+    manager.allreduce(bucket).wait()
+    parts = bucket.split([gradient.numel() for gradient in gradients])
+    for gradient, part in zip(gradients, parts, strict=True):
+        gradient.copy_(part.view_as(gradient))
 
 
 def launch(out: Path, replicas: int) -> None:

@@ -61,8 +61,7 @@ def newest(out: Path, notes: list[str] | None = None) -> Checkpoint | None:
     return None
 
 
-def describe(path: Path) -> Checkpoint:
-    """Reads the manifest. Raises DamagedError, or UsageError for a format from another version."""
+def _describe(path: Path) -> Checkpoint:
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest.pop("sha256") != _checksum(manifest):
@@ -78,8 +77,8 @@ def describe(path: Path) -> Checkpoint:
 
 
 def verify(path: Path) -> Checkpoint:
-    """As `describe`, and reads every file."""
-    checkpoint = describe(path)
+    """Reads every file. Raises DamagedError, or UsageError for a format from another version."""
+    checkpoint = _describe(path)
     for name, digest in checkpoint.digests.items():
         try:
             if files.sha256(path / name) != digest:

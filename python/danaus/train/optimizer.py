@@ -43,9 +43,15 @@ class Optimizer:
         for moment in self.means + self.squares:
             moment.zero_()
 
-    def update(self, step: int) -> None:
-        """Applies `.grad` as the update that follows `step` others. All ranks must call it."""
+    def update(self, step: int) -> bool:
+        """Applies `.grad` as the update that follows `step` others. All ranks must call it.
+
+        Changes nothing, and returns False, if the gradient is not finite.
+        """
         gradients = [shard(p.grad) for p in self._parameters if p.grad is not None]
+        norm = self._norm(gradients)
+        if not math.isfinite(norm):
+            return False
         adamw(
             self._weights,
             gradients,
@@ -54,7 +60,8 @@ class Optimizer:
             [],
             list(torch.full((len(gradients),), float(step)).unbind()),
             fused=True,
-            grad_scale=self._excess(gradients),
+            # The kernel divides by this in the same pass, which clips for nothing.
+            grad_scale=torch.tensor(norm / MAX_NORM) if norm > MAX_NORM else None,
             amsgrad=False,
             beta1=BETAS[0],
             beta2=BETAS[1],
@@ -63,11 +70,10 @@ class Optimizer:
             eps=EPSILON,
             maximize=False,
         )
+        return True
 
-    def _excess(self, gradients: list[torch.Tensor]) -> torch.Tensor | None:
-        """What to divide the gradients by, which the kernel does in the same pass as the rest."""
+    def _norm(self, gradients: list[torch.Tensor]) -> float:
         norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
         square = norms.double().square().sum()
         self._ranks.add_up(square)
-        norm = square.sqrt().float()
-        return norm / MAX_NORM if norm > MAX_NORM else None
+        return math.sqrt(square.item())

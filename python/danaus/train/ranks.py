@@ -1,6 +1,8 @@
 """The processes of one replica, and how a tensor is sharded among them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -8,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from danaus.replicas import Seat
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ class Ranks:
     def add_up(self, tensor: torch.Tensor) -> None:
         if self.mesh is not None:
             dist.all_reduce(tensor)
+
+    def ask_first(self, question: Callable[[], _Answer]) -> _Answer:
+        """Rank 0's answer, so that all act on the same one."""
+        answers: list[Any] = [question() if self.rank == 0 else None]
+        if self.mesh is not None:
+            dist.broadcast_object_list(answers)
+        return cast(_Answer, answers[0])
 
     def share_of(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's rows, as FSDP2 deals them out."""

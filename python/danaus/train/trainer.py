@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,7 +53,7 @@ class Trainer:
 
     def run(self) -> Result:
         """Trains until the run ends or is stopped. Afterwards it is a donor until `close`."""
-        self._join()
+        self._member.join(self._found)
         for commit in self._commits():
             self._report_discarded(commit)
             if self._should_save(commit):
@@ -112,24 +111,26 @@ class Trainer:
             seed=settings.seed,
         )
 
-    def _join(self) -> None:
-        if self._seat.checkpoint is None:
-            self._member.join(self._initialize)
-        else:
-            path = Path(self._seat.checkpoint)
-            start = checkpoints.describe(path)
-            self._member.join(lambda: self._load(path), step=start.step, ledger=start.ledger)
-
-    def _initialize(self) -> None:
+    def _found(self) -> bytes | None:
+        """Brings a state when no replica holds one. Gives the ledger, if from a checkpoint."""
+        checkpoint = self._ranks.ask_first(self._find_checkpoint)
+        if checkpoint:
+            saving.load(checkpoint.path, self._state(), self._ranks)
+            if not isinstance(self._sync, DataParallel):
+                self._sync.restore()
+            return checkpoint.ledger
         model.initialize(self._llama, self._settings.seed, self._ranks)
         self._optimizer.initialize()
         if not isinstance(self._sync, DataParallel):
             self._sync.reset()
+        return None
 
-    def _load(self, path: Path) -> None:
-        saving.load(path, self._state(), self._ranks)
-        if not isinstance(self._sync, DataParallel):
-            self._sync.restore()
+    def _find_checkpoint(self) -> checkpoints.Checkpoint | None:
+        notes: list[str] = []
+        checkpoint = checkpoints.newest(self._settings.out, notes)
+        for note in notes:
+            self._report("checkpoint_damaged", cause=note)
+        return checkpoint
 
     def _commits(self) -> Iterator[Commit]:
         sync = self._sync
@@ -139,9 +140,9 @@ class Trainer:
         while (inner := sync.begin()) is not None:
             loss, tokens = self._forward(inner.batch)
             loss.backward()
-            self._optimizer.update(inner.step)
+            finite = self._optimizer.update(inner.step)
             self._llama.zero_grad()
-            if commit := sync.end(tokens=tokens, loss=loss.item()):
+            if commit := sync.end(tokens=tokens, loss=loss.item() if finite else math.nan):
                 yield commit
 
     def _forward(self, number: int) -> tuple[torch.Tensor, int]:

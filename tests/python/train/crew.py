@@ -11,7 +11,7 @@ from waiting import PATIENCE
 
 from danaus._quorum import Lighthouse
 from danaus.replicas import Seat
-from danaus.train import checkpoints, template
+from danaus.train import template
 from danaus.train.preparation import prepared
 
 SMALL = {"batch_size": 2, "seq_len": 16}
@@ -55,7 +55,6 @@ def train(out, *, rig=None, stop_at=None, may_fail=False, **flags):
         )
         stack.callback(lighthouse.close)
         environment = template.environment(settings) | {"DANAUS_KEY_FILE": str(key)}
-        checkpoint = checkpoints.newest(out)
         pipes = []
         for replica in range(settings.replicas):
             store = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -68,7 +67,6 @@ def train(out, *, rig=None, stop_at=None, may_fail=False, **flags):
                     "ranks": settings.procs,
                     "lighthouse": lighthouse.address,
                     "store_port": store.getsockname()[1],
-                    "checkpoint": checkpoint and str(checkpoint.path),
                 }
                 arguments = (settings, seat, store, environment, rig)
                 pipes.append((replica, rank, _start(stack, _trainer, *arguments)))

@@ -26,6 +26,7 @@ def test_an_exact_run_resumed_behind_a_damaged_checkpoint_has_the_same_bits(tmp_
         os.truncate(checkpoints.path_of(out, step) / "__0_0.distcp", 100)
     second = crew.train(out, resume=True, replicas=2)
     assert [commit["step"] for commit in second.of("commit")] == [3, 4, 5]
+    assert "step-00000005 is damaged" in second.of("checkpoint_damaged")[0]["cause"]
     assert digests(second) == digests(first)
     assert checkpoints.newest(out).step == 5
 
