@@ -28,21 +28,22 @@ def evaluate(llama: LlamaForCausalLM, held_out: torch.Tensor, batch_size: int) -
 @torch.no_grad()
 def sample(llama: LlamaForCausalLM, prompt: torch.Tensor, seed: int) -> str:
     """The start of `prompt`, and the model's continuation of it."""
-    generator = torch.Generator().manual_seed(seed)
-    window = llama.config.max_position_embeddings
+    torch.manual_seed(seed)
+    # The model has seen no longer sequence, so it writes half of one at a time.
+    half = max(llama.config.max_position_embeddings // 2, 1)
     tokens = prompt[:_PROMPT_TOKENS].tolist()
-    cache = None
     while len(tokens) < _SAMPLE_TOKENS:
-        if cache is None or cache.get_seq_length() >= window:
-            # The model has never seen a later position, so it starts again from half a window.
-            cache, fresh = None, tokens[-max(window // 2, 1) :]
-        output = llama(input_ids=torch.tensor([fresh]), past_key_values=cache, use_cache=True)
-        odds = (output.logits[0, -1, :_BYTES] / _TEMPERATURE).nan_to_num().softmax(0)
-        cache, fresh = (
-            output.past_key_values,
-            torch.multinomial(odds, 1, generator=generator).tolist(),
+        context = torch.tensor([tokens[-half:]])
+        longer = llama.generate(
+            context,
+            attention_mask=torch.ones_like(context),
+            max_new_tokens=min(half, _SAMPLE_TOKENS - len(tokens)),
+            do_sample=True,
+            temperature=_TEMPERATURE,
+            remove_invalid_values=True,
+            suppress_tokens=list(range(_BYTES, llama.config.vocab_size)) or None,
         )
-        tokens += fresh
+        tokens += longer[0, context.shape[1] :].tolist()
     text = bytes(tokens).decode(errors="replace")
     # It is printed, so it must hold no terminal escapes.
     return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)

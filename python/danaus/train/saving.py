@@ -22,7 +22,7 @@ warnings.filterwarnings("ignore", message="torch.distributed is disabled")
 
 def load(path: Path, state: State, ranks: Ranks) -> None:
     """Fills the tensors in place. All ranks must call it."""
-    dcp.load(dict(state), checkpoint_id=path, no_dist=ranks.mesh is None)
+    dcp.load(dict(state), storage_reader=dcp.FileSystemReader(path), no_dist=ranks.mesh is None)
 
 
 class Saver:
