@@ -1,0 +1,80 @@
+/* One-sided reads of another process's memory.
+ *
+ * An owner publishes regions under rising keys, and never waits for a reader. A reader may ask for
+ * a key ahead of time: the owner sees that it is wanted, and the answer comes once the region is
+ * published or the owner has advanced past it. A region behind the owner lives on while a reader
+ * pins it. */
+#ifndef DN_RMA_RMA_H
+#define DN_RMA_RMA_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "danaus/base.h"
+
+/* How many keys one reader may have asked for, at or above its pin. */
+enum { DN_RMA_MAX_REQUESTS = 8 };
+
+#define DN_RMA_NO_PIN UINT64_MAX
+
+/* Memory that is written once, and then only read (Q3). */
+typedef struct dn_rma_region {
+    int fd;
+} dn_rma_region;
+
+danaus_status dn_rma_region_create(dn_rma_region *region, size_t size);
+danaus_status dn_rma_region_write(dn_rma_region region, size_t offset, const void *data,
+                                  size_t size);
+void dn_rma_region_free(dn_rma_region region);
+
+/* The owner's end, served by a thread of its own. Its calls are safe from any thread. */
+typedef struct dn_rma_owner dn_rma_owner;
+
+danaus_status dn_rma_owner_start(dn_rma_owner **owner);
+/* Drops every reader and region, and wakes dn_rma_await_request. May be repeated. */
+void dn_rma_owner_stop(dn_rma_owner *owner);
+void dn_rma_owner_free(dn_rma_owner *owner);
+const char *dn_rma_owner_address(const dn_rma_owner *owner);
+
+/* Seals the region and takes it, also on failure. A key is published once. */
+danaus_status dn_rma_publish(dn_rma_owner *owner, uint64_t key, dn_rma_region region);
+/* Refuses from now on the keys below `key` that are not published, and frees those not pinned. */
+void dn_rma_advance(dn_rma_owner *owner, uint64_t key);
+/* Whether a reader waits for `key`. */
+bool dn_rma_wanted(dn_rma_owner *owner, uint64_t key);
+/* The lowest key that any reader pins, or DN_RMA_NO_PIN. */
+uint64_t dn_rma_lowest_pin(dn_rma_owner *owner);
+/* Disconnects the readers that pin `key`, which frees what only they held. */
+void dn_rma_drop_readers(dn_rma_owner *owner, uint64_t key);
+/* Waits until more than `*seen` requests have had to wait, and updates that count. Returns
+ * DANAUS_ECLOSED once the owner is stopped. */
+danaus_status dn_rma_await_request(dn_rma_owner *owner, uint64_t *seen);
+
+/* A reader's connection to one owner, for one thread at a time. Each call returns DANAUS_EPEER
+ * once the owner is dead or has dropped this reader. */
+typedef struct dn_rma_reader dn_rma_reader;
+
+typedef struct dn_rma_transport {
+    /* Its addresses are "NAME:...". */
+    const char *name;
+    danaus_status (*connect)(const char *where, dn_rma_reader **reader);
+    void (*close)(dn_rma_reader *reader);
+    /* Lets go of the keys below `key`, and has the owner keep all the others. Pins only rise. */
+    danaus_status (*pin)(dn_rma_reader *reader, uint64_t key);
+    /* Asks for a region, without waiting. Asking again does nothing. */
+    danaus_status (*request)(dn_rma_reader *reader, uint64_t key);
+    /* Asks for a region and waits for it. DANAUS_ENOTFOUND if the owner has advanced past it. */
+    danaus_status (*open)(dn_rma_reader *reader, uint64_t key, uint64_t deadline_ns, size_t *size);
+    /* Reads from an open region. A range outside it is DANAUS_ERANGE, and touches no memory. */
+    danaus_status (*read)(dn_rma_reader *reader, uint64_t key, size_t offset, void *into,
+                          size_t size);
+} dn_rma_transport;
+
+struct dn_rma_reader {
+    const dn_rma_transport *transport;
+};
+
+danaus_status dn_rma_connect(const char *address, dn_rma_reader **reader);
+
+#endif /* DN_RMA_RMA_H */
