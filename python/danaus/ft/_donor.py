@@ -1,0 +1,133 @@
+"""Serving a replica's state to joiners, without ever waiting for one.
+
+The state is read only where it is whole: by the training thread at a boundary, or by the watcher
+while the training thread is parked in a wait. Shared tensors stay as they are until the commit, so
+they are copied beside the next forward pass.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from danaus import _heal
+from danaus.ft._state import Parcel, State
+from danaus.ft._tensors import bytes_of
+
+_log = logging.getLogger("danaus.ft")
+
+
+class Donor:
+    def __init__(self, state: State, log_bytes: int) -> None:
+        self._state, self._log_bytes = state, log_bytes
+        self._outlet = _heal.Outlet()
+        self._lock = threading.Lock()
+        # The number of commits in the state, or None while it is changing.
+        self._commits: int | None = None
+        self._published: set[Parcel] = set()
+        self._parked = 0
+        self._copier: threading.Thread | None = None
+        self._logged: deque[tuple[int, int]] = deque()
+        self._watcher = threading.Thread(target=self._watch, name="danaus-donor", daemon=True)
+        self._watcher.start()
+
+    @property
+    def address(self) -> str:
+        return self._outlet.address
+
+    @property
+    def followed(self) -> bool:
+        return self._outlet.lowest_pin is not None
+
+    def offer(self, commits: int, unasked: Collection[Parcel] = ()) -> None:
+        """Says that the state is whole, and publishes what joiners wait for or soon will."""
+        with self._lock:
+            if self._commits is None:
+                self._commits = commits
+                self._outlet.advance(Parcel.LOCAL.key(commits))
+            self._serve(unasked)
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        self.park()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._parked -= 1
+
+    def park(self) -> None:
+        """Promises that the training thread leaves the state alone from now on."""
+        with self._lock:
+            self._parked += 1
+            self._serve()
+
+    def retract(self) -> None:
+        """Call it before the shared state changes."""
+        with self._lock:
+            self._commits = None
+            self._published.clear()
+            if self._copier:
+                self._copier.join()
+                self._copier = None
+
+    def record(self, commits: int, result: Sequence[torch.Tensor]) -> None:
+        """Keeps the result of the commit that leads to `commits`, if a joiner will replay it."""
+        key, pin = Parcel.RESULT.key(commits), self._outlet.lowest_pin
+        while self._logged and (pin is None or self._logged[0][0] < pin):
+            self._logged.popleft()
+        if pin is None or pin > key:
+            return
+        self._logged.append((key, sum(tensor.nbytes for tensor in result)))
+        # One result is always allowed: without it no large model could heal outside the quorum.
+        while len(self._logged) > 1 and sum(size for _, size in self._logged) > self._log_bytes:
+            self._outlet.drop_readers(self._logged.popleft()[0])
+        self._publish(key, result)
+
+    def close(self) -> None:
+        self.retract()
+        self._outlet.close()
+        self._watcher.join()
+
+    def _watch(self) -> None:
+        while self._outlet.await_request():
+            with self._lock:
+                if self._parked:
+                    self._serve()
+
+    def _serve(self, unasked: Collection[Parcel] = ()) -> None:
+        if self._commits is None or not (unasked or self.followed):
+            return
+        for parcel in (Parcel.SHARED, Parcel.RECENT, Parcel.LOCAL):
+            key = parcel.key(self._commits)
+            if parcel not in self._published and (parcel in unasked or self._outlet.wanted(key)):
+                with self._sparing_the_loop(key):
+                    self._capture(parcel, key)
+                    self._published.add(parcel)
+
+    def _capture(self, parcel: Parcel, key: int) -> None:
+        if parcel is Parcel.SHARED:
+            tensors = self._state.tensors(shared=True)
+            self._copier = threading.Thread(
+                target=self._publish, args=(key, tensors), name="danaus-snapshot", daemon=True
+            )
+            self._copier.start()
+        else:
+            self._outlet.publish(key, self._state.local_parts(recent=parcel is Parcel.RECENT))
+
+    def _publish(self, key: int, tensors: Sequence[torch.Tensor]) -> None:
+        with self._sparing_the_loop(key):
+            self._outlet.publish(key, [bytes_of(tensor) for tensor in tensors])
+
+    @contextmanager
+    def _sparing_the_loop(self, key: int) -> Iterator[None]:
+        """All donors would fail alike, and the state would be lost with them: fail the joiner."""
+        try:
+            yield
+        except Exception:
+            _log.exception("this replica cannot give its state to a joiner")
+            self._published.discard(Parcel(key % len(Parcel)))
+            self._outlet.drop_readers(key)
