@@ -11,7 +11,7 @@ from danaus.debugger._parked import Parked
 HELP = """\
 list, l                        Show the actors that are parked at a breakpoint.
 attach NAME RANK, a            Talk to one actor's pdb, until `detach` or the end of the endpoint.
-cast NAME ranks(SPEC) COMMAND  Give one pdb command to many. SPEC is 3, 0,1, 2:7:2 or host=2:4, gpu=1.
+cast NAME ranks(SPEC) COMMAND  Run one pdb command in many. SPEC: 3, 0,1, 2:7:2 or host=2:4, gpu=1.
 continue, c                    Clear the breakpoints set at a prompt, and resume every actor.
 help, h                        Show this.
 quit, q                        Disconnect. Parked actors stay parked.

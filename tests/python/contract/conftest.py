@@ -1,0 +1,79 @@
+"""One test for each rule of the actor API. `make test-monarch` runs them on Monarch itself."""
+
+import cloudpickle
+import pytest
+
+import contract.subject  # noqa: F401  (must come before any import of danaus)
+
+# isort: split
+import danaus.actor
+import waiting
+from contract import helpers
+from danaus.actor import this_host
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _classes_travel_by_value(request):
+    """As those of a main script do. Procs cannot import the tests."""
+    modules = (request.module, helpers, waiting)
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    yield
+    for module in modules:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+class Faults(list):
+    """The failures that reached the client."""
+
+    def take(self, count=1):
+        waiting.wait_until(lambda: len(self) >= count, f"{count} faults")
+        return [self.pop(0) for _ in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def faults(monkeypatch):
+    """A test must take every fault that it causes."""
+    faults = Faults()
+    monkeypatch.setattr(danaus.actor, "unhandled_fault_hook", faults.append)
+    yield faults
+    assert [fault.report() for fault in faults] == []
+
+
+@pytest.fixture(scope="module")
+def procs():
+    """Two by two procs that a file's tests share, so nothing on them may fail."""
+    procs = this_host().spawn_procs({"rows": 2, "gpus": 2})
+    yield procs
+    procs.stop().get()
+
+
+@pytest.fixture(scope="module")
+def proc(procs):
+    return procs.slice(rows=0, gpus=0)
+
+
+@pytest.fixture
+def new_procs(faults):
+    """Spawns procs of this test's own."""
+    spawned = []
+
+    def spawn(per_host=None, **options):
+        spawned.append(this_host().spawn_procs(per_host, **options))
+        return spawned[-1]
+
+    yield spawn
+    for procs in spawned:
+        procs.stop().get()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = helpers.Gate(tmp_path / "gate")
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return helpers.Journal(tmp_path / "journal")
