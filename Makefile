@@ -6,7 +6,7 @@ PYTEST = python -m pytest -q -n 2 --dist loadfile
 sanitize_asan = address,undefined
 sanitize_tsan = thread
 
-.PHONY: setup demo test test-c-plain test-python test-slow lint format bench
+.PHONY: setup demo test test-c-plain test-python test-slow test-monarch lint format bench
 
 setup:
 	@scripts/setup
@@ -30,6 +30,10 @@ test-python: setup
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+# The tests of the actor API's rules, on Monarch itself.
+test-monarch:
+	CONTRACT_SUBJECT=monarch scripts/peer-env monarch python -m pytest -q tests/python/contract
 
 lint: setup
 	ruff check .
