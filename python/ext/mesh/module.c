@@ -1,4 +1,5 @@
-/* danaus._mesh: the algebra of danaus/mesh.h, on shapes written as (labels, offset, sizes, strides).
+/* danaus._mesh: the algebra of danaus/mesh.h, on shapes written as (labels, offset, sizes,
+ * strides).
  *
  * Labels are borrowed from the strings among the arguments, which outlive each call. */
 #include "common/convert.h"
@@ -191,4 +192,6 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "danaus._mesh",
                                  .m_methods = functions};
 
-PyMODINIT_FUNC PyInit__mesh(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__mesh(void) {
+    return PyModuleDef_Init(&definition);
+}
