@@ -104,14 +104,12 @@ def _from_environment(key: str, variable: str) -> Any:
 
 
 def value(key: str) -> Any:
-    """The override of `key`, or else its environment variable, or else its default."""
-    if key in overrides:
-        return overrides[key]
+    """The environment variable of `key`, or else its override, or else its default."""
     default, alias = SETTINGS[key]
     for variable in (f"DANAUS_{key.upper()}", alias):
         if variable and os.environ.get(variable):
             return _from_environment(key, variable)
-    return str(default) if isinstance(default, Duration) else default
+    return overrides.get(key, str(default) if isinstance(default, Duration) else default)
 
 
 def seconds(key: str) -> float:

@@ -1,4 +1,4 @@
-"""Settings of the actor runtime. Overrides beat environment variables, which beat defaults."""
+"""Settings of the actor runtime. Environment variables beat overrides, which beat defaults."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ def configured(**settings: Any) -> Iterator[dict[str, Any]]:
 
 def get_global_config() -> dict[str, Any]:
     """Every setting, with the value that is in force."""
-    return {key: _settings.value(key) for key in _settings.SETTINGS} | _settings.overrides
+    return _settings.overrides | {key: _settings.value(key) for key in _settings.SETTINGS}
 
 
 def get_runtime_config() -> dict[str, Any]:

@@ -13,6 +13,13 @@ from danaus.errors import UsageError
 CONTEXT_SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
+def check_program(program: list[str]) -> None:
+    if program[0] == "-m" and len(program) == 1:
+        raise UsageError("-m needs the name of a module")
+    if program[0] != "-m" and not os.path.exists(program[0]):
+        raise UsageError(f"there is no script {program[0]}")
+
+
 def command(
     program: Annotated[list[str], typer.Argument(help="SCRIPT or -m MODULE, then its arguments.")],
     compat: Annotated[
@@ -20,10 +27,7 @@ def command(
     ] = False,
 ) -> None:
     """Run a Python program, with Danaus in place of Monarch and torchft if you ask."""
-    if program[0] == "-m" and len(program) == 1:
-        raise UsageError("-m needs the name of a module")
-    if program[0] != "-m" and not os.path.exists(program[0]):
-        raise UsageError(f"there is no script {program[0]}")
+    check_program(program)
     if compat:
         install()
     os.execv(sys.executable, [sys.executable, *program])

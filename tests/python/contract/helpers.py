@@ -4,6 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
+import contract.subject  # noqa: F401  (a proc that imports this file needs the choice too)
 from danaus.actor import Actor, current_rank, endpoint
 from waiting import wait_until
 

@@ -4,11 +4,9 @@ import threading
 
 import pytest
 
-from contract.helpers import Gate, Worker, fail
-from contract.marks import danaus_only
+from contract.helpers import Worker, fail
 from danaus.actor import (
     Accumulator,
-    Actor,
     ActorError,
     Channel,
     Endpoint,
@@ -16,7 +14,6 @@ from danaus.actor import (
     PortReceiver,
     as_endpoint,
     current_rank,
-    endpoint,
     send,
 )
 

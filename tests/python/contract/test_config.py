@@ -55,19 +55,19 @@ def test_the_functions_are_on_the_package_root_too():
         assert getattr(danaus, function.__name__) is function
 
 
-def test_overrides_beat_the_environment_which_beats_defaults(tmp_path):
+def test_the_environment_beats_overrides_which_beat_defaults(tmp_path):
     def program():
         def show():
-            print(get_global_config()["message_delivery_timeout"])
+            print(*map(get_global_config().get, ("message_delivery_timeout", "cleanup_timeout")))
 
         show()
-        configure(message_delivery_timeout="7s")
+        configure(message_delivery_timeout="7s", cleanup_timeout="7s")
         show()
         clear_runtime_config()
         show()
 
     env = {"HYPERACTOR_MESSAGE_DELIVERY_TIMEOUT": "90s"}
-    assert run_program(program, tmp_path, env=env).stdout == "1m 30s\n7s\n1m 30s\n"
+    assert run_program(program, tmp_path, env=env).stdout == "1m 30s 3s\n1m 30s 7s\n1m 30s 3s\n"
 
 
 def test_configured_nests_and_restores_even_after_an_error():

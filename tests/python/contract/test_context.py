@@ -5,16 +5,13 @@ import threading
 import pytest
 
 from contract.helpers import Worker
-from contract.marks import danaus_only
 from contract.programs import run_program
 from danaus.actor import (
-    Actor,
     ActorError,
     context,
     current_actor_name,
     current_rank,
     current_size,
-    endpoint,
     get_or_spawn_controller,
     this_host,
     this_proc,

@@ -9,20 +9,16 @@ import warnings
 
 import pytest
 
-from contract.helpers import Worker, fail
-from contract.marks import danaus_only
+from contract.helpers import Worker
 from contract.programs import run_program
 from danaus.actor import (
     Actor,
     ActorError,
-    Channel,
     concurrent_endpoint,
     context,
     endpoint,
-    this_host,
     this_proc,
 )
-from danaus.config import configured
 
 
 def test_only_an_actor_can_be_spawned(proc):

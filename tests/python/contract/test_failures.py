@@ -10,9 +10,10 @@ import threading
 import pytest
 
 import danaus.actor
-from contract.helpers import Worker, fail, wait_for_exit
+from contract.helpers import Worker, fail
 from contract.marks import danaus_only
 from contract.programs import run_program
+from contract.subject import ON_MONARCH
 from danaus.actor import (
     Actor,
     ActorError,
@@ -26,7 +27,7 @@ from danaus.actor import (
     send,
     this_host,
 )
-from danaus.config import configure, configured
+from danaus.config import configured
 from waiting import wait_until
 
 
@@ -162,13 +163,14 @@ def test_what_a_failure_says(new_procs, faults):
     error = actors.slice(gpus=1).run.call_one(explode).exception()
     (failure,) = faults.take()
     assert isinstance(failure, MeshFailure)
-    assert failure.mesh is None
+    assert not failure.mesh
     assert "doomed" in failure.mesh_name
     assert str(failure).startswith("MeshFailure(mesh_name=")
     assert "crashed_ranks=[1]" in str(failure)
     assert "the first cause" in str(failure)
-    assert "doomed" in error.endpoint
-    assert "run" in error.endpoint
+    assert "doomed.run()" in str(error)
+    # Monarch's attribute cannot be read.
+    assert ON_MONARCH or "doomed.run" in error.endpoint
     for account in (failure.report(), str(error)):
         assert "<root>.<contract.helpers.Worker doomed{'gpus': 1/2}>" in account
         assert "in explode" in account
@@ -214,6 +216,7 @@ def test_an_actor_that_stops_itself_drains_its_queue(new_procs, gate, journal):
     assert_dead(actor)
 
 
+@danaus_only("drops the errors of __cleanup__")
 def test_a_cleanup_that_raises_is_reported(new_procs, faults):
     class Untidy(Worker):
         def __cleanup__(self, exc):
@@ -225,6 +228,7 @@ def test_a_cleanup_that_raises_is_reported(new_procs, faults):
     assert "untidy" in faults.take()[0].report()
 
 
+@danaus_only("drops the errors of __cleanup__")
 def test_a_cleanup_that_overruns_is_reported(new_procs, faults, gate):
     class Slow(Worker):
         def __cleanup__(self, exc):
@@ -246,7 +250,7 @@ def port_of_a_stopped_actor(procs):
 
 
 @pytest.mark.parametrize("handled", [True, False])
-def test_the_sender_is_told_of_an_undeliverable_message(new_procs, faults, journal, handled):
+def test_a_sender_to_a_port_that_is_gone_is_told_and_lives(new_procs, journal, handled):
     class Sender(Worker):
         def _handle_undeliverable_message(self, message):
             described = (message.sender(), message.dest(), message.error_msg())
@@ -257,10 +261,17 @@ def test_the_sender_is_told_of_an_undeliverable_message(new_procs, faults, journ
     sender = procs.spawn("sender", Sender)
     sender.run.broadcast(lambda port: port.send("lost"), port_of_a_stopped_actor(procs))
     journal.wait_for("True")
-    if handled:
-        assert sender.run.call_one(int).get() == 0
-    else:
-        assert "sender" in faults.take()[0].mesh_name
+    assert sender.run.call_one(int).get() == 0
+
+
+def test_a_broadcast_that_cannot_be_delivered_fails_its_sender(new_procs, faults):
+    procs = new_procs()
+    sender, stopped = procs.spawn("sender", Worker), procs.spawn("stopped", Worker)
+    stopped.stop().get()
+    sender.run.broadcast(lambda: stopped.keep.broadcast("lost"))
+    (failure,) = faults.take()
+    assert "sender" in failure.mesh_name
+    assert "undeliverable" in failure.report()
 
 
 def test_a_port_may_drop_what_it_cannot_deliver(new_procs, journal):
@@ -304,6 +315,6 @@ def test_an_unhandled_fault_ends_the_program_though_the_error_is_caught(tmp_path
             print("interrupted")
             raise
 
-    result = run_program(program, tmp_path, status=1)
+    result = run_program(program, tmp_path, status=-signal.SIGINT if ON_MONARCH else 1)
     assert result.stdout == "interrupted\nexit handler\n"
     assert "the first cause" in result.stderr

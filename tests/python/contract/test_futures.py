@@ -72,6 +72,7 @@ def test_get_without_a_loop_does_not_warn(worker):
         assert worker.run.call_one(int).get() == 0
 
 
+@danaus_only("lets only one thread wait")
 def test_several_threads_may_wait_for_one_future(worker, gate):
     future, results = worker.run.call_one(lambda: gate.wait() or 7), []
     threads = [threading.Thread(target=lambda: results.append(future.get())) for _ in range(3)]

@@ -59,7 +59,13 @@ def test_streamed_lines_keep_their_stream_and_name_their_rank(tmp_path):
     assert "below the level" not in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("flush", ["window", "stop", "exit"])
+@pytest.mark.parametrize(
+    "flush",
+    [
+        "stop",
+        *(pytest.param(when, marks=danaus_only("may lose lines")) for when in ("window", "exit")),
+    ],
+)
 def test_similar_lines_merge_within_a_window(tmp_path, flush):
     def program(flush):
         configure(enable_log_forwarding=True)
@@ -72,7 +78,7 @@ def test_similar_lines_merge_within_a_window(tmp_path, flush):
         elif flush == "stop":
             procs.stop().get()
         if flush != "exit":
-            wait_until(lambda: "training step" in Path("stdout").read_text())
+            wait_until(lambda: "similar" in Path("stdout").read_text())
 
     stdout = re.sub(r"\x1b\[\d+m", "", run_program(program, tmp_path, flush=flush).stdout)
     assert re.search(r"\[10 similar log lines\].*finished training step", stdout), stdout
@@ -103,12 +109,12 @@ def test_log_messages_name_their_actor_unless_that_is_turned_off(tmp_path):
 
         log("before")
         worker = this_host().spawn_procs().spawn("worker", Worker)
-        worker.run.call_one(lambda: logging.getLogger().warning("in the actor")).get()
+        worker.run.call_one(log, "in the actor").get()
         log("in the client")
         log("")
         danaus.actor.config.prefix_python_logs_with_actor = False
         log("bare")
 
     result = run_program(program, tmp_path)
-    assert "[actor=<root>.<contract.helpers.Worker worker>] in the actor" in result.stderr
+    assert "[actor=<root>.<contract.helpers.Worker worker>] in the actor" in result.stdout
     assert result.stdout.endswith("[actor=<root>] in the client\n\nbare\n")

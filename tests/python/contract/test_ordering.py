@@ -1,7 +1,5 @@
 """M1: one sender's messages reach each actor once and in order, whatever carries them."""
 
-import math
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -59,7 +57,9 @@ class AsyncRecorder(Actor):
 
 
 def ranks_of(dims):
-    rows, gpus = (range(2)[i] if isinstance(i, slice) else [i] for i in (dims["rows"], dims["gpus"]))
+    rows, gpus = (
+        range(2)[i] if isinstance(i, slice) else [i] for i in (dims["rows"], dims["gpus"])
+    )
     return {2 * row + gpu for row in rows for gpu in gpus}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from contract.helpers import Journal, Worker, fail, is_running, wait_for_exit
+from contract.helpers import Worker, fail, is_running, wait_for_exit
 from contract.marks import danaus_only
 from contract.programs import run_program
 from danaus.actor import Actor, SupervisionError, context, endpoint, this_host, this_proc
@@ -151,17 +151,12 @@ def test_the_hook_runs_while_an_async_endpoint_is_suspended(new_procs, hook_is_a
     assert new_procs().spawn("waiting", Waiting).wait_for_a_failure.call_one().get() == "told"
 
 
-def test_a_sync_actor_may_have_an_async_hook(new_procs, journal):
+def test_a_sync_actor_cannot_have_an_async_hook(proc):
     class Mixed(Worker):
-        async def __supervise__(self, failure):
-            await asyncio.sleep(0)
-            journal.write("told")
-            return True
+        async def __supervise__(self, failure): ...
 
-    parent = new_procs().spawn("parent", Mixed)
-    parent.run.broadcast(lambda: this_proc().spawn("child", Worker).run.broadcast(fail, KeyError()))
-    journal.wait_for("told")
-    assert parent.run.call_one(int).get() == 0
+    with pytest.raises(ValueError):
+        proc.spawn("mixed", Mixed)
 
 
 def test_after_a_failed_call_the_hook_runs_before_the_next_message(new_procs, journal):
@@ -185,6 +180,7 @@ def test_a_killed_client_takes_its_procs_with_it(tmp_path):
     wait_for_exit([int(run_program(program, tmp_path, status=-signal.SIGKILL).stdout)])
 
 
+@danaus_only("runs no __cleanup__ then")
 def test_a_killed_client_loses_its_actors_on_borrowed_procs(new_procs, journal, tmp_path):
     def program(pickled_procs, path):
         class Guest(Actor):

@@ -1,4 +1,3 @@
-import os
 import pickle
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import cloudpickle
 import pytest
 
 from contract.helpers import Worker, fail
-from contract.marks import danaus_only
 from contract.programs import run_program
 from danaus.actor import Actor, ActorError, Channel, endpoint, this_host, this_proc
 
@@ -125,4 +123,6 @@ def test_an_unrelated_client_can_use_a_pickled_mesh(tmp_path, pickler):
         )
         print(worker.recall.call_one().get())
 
-    assert run_program(program, tmp_path, pickler=pickler.__name__).stdout == "['from a stranger']\n"
+    assert (
+        run_program(program, tmp_path, pickler=pickler.__name__).stdout == "['from a stranger']\n"
+    )

@@ -1,5 +1,4 @@
 import asyncio
-import ipaddress
 import json
 import os
 import socket
@@ -11,7 +10,7 @@ from contract.helpers import Worker
 from contract.marks import danaus_only
 from danaus.actor import ActorError
 from danaus.spmd import SPMDActor, setup_torch_elastic_env, setup_torch_elastic_env_async
-from danaus.tools.network import AddrType, get_ipaddr
+from danaus.tools.network import AddrType
 
 REPORT = """
 import json, os, sys
@@ -54,7 +53,9 @@ def test_the_first_proc_supplies_the_master_by_default(procs):
 
 def test_the_master_may_be_an_address(new_procs):
     # This machine's name need not resolve.
-    procs = new_procs({"gpus": 1}, bootstrap=lambda: setattr(socket, "gethostname", lambda: "localhost"))
+    procs = new_procs(
+        {"gpus": 1}, bootstrap=lambda: setattr(socket, "gethostname", lambda: "localhost")
+    )
     setup_torch_elastic_env(procs, use_ipaddr=AddrType.IPv4)
     assert environments(procs)[0]["MASTER_ADDR"] == "127.0.0.1"
 
@@ -72,7 +73,9 @@ def test_main_runs_a_script_or_module_inside_each_proc(procs, tmp_path, as_modul
     workers.run.call(lambda: sys.path.insert(0, str(tmp_path))).get()
     program = ["-m", "spmd_report"] if as_module else [str(tmp_path / "spmd_report.py")]
     arguments = [*program, str(tmp_path / "rank"), "--flag"]
-    assert procs.spawn("spmd", SPMDActor).main.call("head", 99, arguments).get().values() == [True] * 4
+    assert (
+        procs.spawn("spmd", SPMDActor).main.call("head", 99, arguments).get().values() == [True] * 4
+    )
     for point, pid in workers.pid.call().get():
         report = json.loads((tmp_path / f"rank{point.rank}").read_text())
         assert report == ["__main__", "99", pid, ["--flag"]]

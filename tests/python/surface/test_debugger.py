@@ -77,7 +77,9 @@ def test_list_attach_cast_and_continue(debuggee):
     table = debuggee.type("list", "quit")
     assert re.search(r"scaler +2 +\{'hosts': 1/2, 'gpus': 0/2\} +\S+ +Scaler.scale +\d+", table)
 
-    attached = debuggee.type("attach scaler 1", "list", "value = 7", "next", "p value + 1", "detach")
+    attached = debuggee.type(
+        "attach scaler 1", "list", "value = 7", "next", "p value + 1", "detach"
+    )
     assert "->\t        value *= 10" in attached
     assert "(scaler 1) 71\n" in attached
 

@@ -22,7 +22,9 @@ def output_of(script):
 
 def test_getting_started(tmp_path):
     guide = (ROOT / "docs/getting-started.md").read_text()
-    code, printed = ("".join(re.findall(f"(?s)```{kind}\n(.*?)```", guide)) for kind in ("python", "text"))
+    code, printed = (
+        "".join(re.findall(f"(?s)```{kind}\n(.*?)```", guide)) for kind in ("python", "text")
+    )
     (tmp_path / "guide.py").write_text(code)
     assert output_of(tmp_path / "guide.py") == printed != ""
 

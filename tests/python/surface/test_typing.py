@@ -60,7 +60,9 @@ async def main() -> None:
 @pytest.mark.slow
 def test_calls_and_the_examples_type_check(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    examples = [ROOT / f"examples/actors_{name}.py" for name in ("ping_pong", "supervision", "work_queue")]
+    examples = [
+        ROOT / f"examples/actors_{name}.py" for name in ("ping_pong", "supervision", "work_queue")
+    ]
     command = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path / "cache"]
     result = subprocess.run(
         [*command, tmp_path / "program.py", *examples], cwd=ROOT, capture_output=True, text=True
