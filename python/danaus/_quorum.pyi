@@ -4,7 +4,6 @@ Addresses are `host:port` or `http://host:port`, on loopback. Both ends read the
 `key_file`, else from DANAUS_KEY_FILE, else from a private file that is made on first use.
 """
 
-from collections.abc import Sequence
 from typing import Any, Literal, final
 
 @final
@@ -159,6 +158,10 @@ class Member:
         for all of them on eviction.
         """
 
+    @property
+    def siblings(self) -> tuple[bytes, ...]:
+        """The `data` of each of this replica's ranks. Empty before the first plan."""
+
     def latest(self, timeout: float | None = None, *, after: int = 0) -> Plan:
         """The newest plan, once its `serial` is above `after`. The first comes when all this
         replica's ranks have connected. Joiners get one for each commit too."""
@@ -221,7 +224,7 @@ class Member:
         """Says that this rank holds the state of the quorum that it is in, ahead of its vote."""
 
     def progress(self, activity: Literal["working", "waiting", "busy"] = "working") -> None:
-        """Shows that the training thread lives; it makes no system call. Call it each microbatch.
+        """Shows that the training thread lives. It sends nothing: call it each microbatch.
 
         "waiting" (for peers, in a collective) and "busy" (healing, saving, evaluating) excuse a
         lack of progress until the next call or vote.
@@ -277,6 +280,8 @@ class Lighthouse:
         poisoned    microbatch; `step` is the one that cannot commit
         state_lost  reason: why the last holder went. All joiners are evicted too
         finished    reason: done, stopped or poisoned
+        unsaved     cause: the state file cannot be written. The run goes on, but until a write
+                    succeeds no replacement can take it over
         """
 
     def status(self) -> dict[str, Any]:
@@ -290,21 +295,15 @@ class Lighthouse:
         """Evicts the replica, which a first quorum no longer waits for."""
 
     def request_stop(self) -> None:
-        """Finishes the run at the last commit; a round of several steps is completed first."""
+        """Makes the coming commit the last. With no quorum, or a paused one, it ends at once."""
 
     def close(self) -> None: ...
 
-@final
-class RollCall:
-    """A connection for torchft's LighthouseClient. Its quorums are apart from those of members."""
+# For torchft's LighthouseClient, whose quorums are apart from those of members.
 
-    def __init__(
-        self, address: str, connect_timeout: float | None, key_file: str | None = None
-    ) -> None: ...
-    def heartbeat(self, name: str, timeout: float | None) -> None: ...
-    def ask(
-        self, name: str, data: bytes, shrink_only: bool, timeout: float | None
-    ) -> tuple[int, Sequence[tuple[str, bytes]]]:
-        """Waits for a quorum, and gives its id and each participant's name and data."""
-
-    def close(self) -> None: ...
+def reach(address: str, timeout: float | None, /) -> None: ...
+def heartbeat(address: str, name: str, timeout: float | None, /) -> None: ...
+def roll_call(
+    address: str, name: str, data: bytes, shrink_only: bool, timeout: float | None, /
+) -> tuple[int, list[tuple[str, bytes]]]:
+    """Waits for a quorum, and gives its id and each participant's name and data."""

@@ -1,0 +1,347 @@
+/* The monitor guards everything. Only the server's thread frees a connection: others shut its
+ * socket down, which that thread then sees. */
+#include "quorum/server.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/random.h"
+#include "quorum/address.h"
+#include "quorum/channel.h"
+#include "quorum/guard.h"
+#include "quorum/journal.h"
+#include "quorum/monitor.h"
+
+/* Bounds on connections that have not shown the key, and on bytes that a member has not read. */
+#define MAX_STRANGERS 512
+#define HANDSHAKE_NS (30 * DN_SECOND)
+#define MAX_UNSENT_BYTES (2 * DN_MAX_FRAME)
+
+enum { EVENTS_A_TURN = 1024, ACCEPTS_A_TURN = 64 };
+
+typedef struct connection {
+    dn_channel channel;
+    dn_caller caller;
+    bool trusted;
+    bool awaits_room;
+    uint64_t accepted_ns;
+    TAILQ_ENTRY(connection) place;
+} connection;
+
+TAILQ_HEAD(connections, connection);
+
+struct dn_lighthouse_server {
+    dn_monitor monitor;
+    dn_lighthouse *lighthouse;
+    dn_journal journal;
+    int save_error; /* of the last save */
+    dn_tls *tls;
+    dn_address address;
+    int listener;
+    int poller;
+    int waker;
+    bool listener_rests;
+    struct connections strangers; /* oldest first */
+    struct connections trusted;
+    size_t stranger_count;
+    uint64_t looked_ns; /* on the real clock */
+    uint64_t now_ns;
+    uint64_t tick_ns;
+    pthread_t thread;
+    bool running;
+};
+
+static bool watch(dn_lighthouse_server *server, int operation, int fd, uint32_t events, void *tag) {
+    return !epoll_ctl(server->poller, operation, fd, &(struct epoll_event){events, {.ptr = tag}});
+}
+
+static void flush_connection(dn_lighthouse_server *server, connection *peer) {
+    bool awaits_room = dn_channel_flush(&peer->channel);
+    if (awaits_room != peer->awaits_room)
+        watch(server, EPOLL_CTL_MOD, peer->channel.fd, EPOLLIN | (awaits_room ? EPOLLOUT : 0),
+              peer);
+    peer->awaits_room = awaits_room;
+    if (peer->channel.unsent.size > MAX_UNSENT_BYTES)
+        shutdown(peer->channel.fd, SHUT_RDWR);
+}
+
+static void save(void *context, const dn_buffer *snapshot, const dn_buffer *events) {
+    dn_lighthouse_server *server = context;
+    server->save_error = dn_journal_save(&server->journal, snapshot, events);
+    if (events->size)
+        dn_monitor_notify(&server->monitor);
+}
+
+static void send_to(void *context, dn_caller *caller, const dn_buffer *head,
+                    const dn_buffer *tail) {
+    connection *peer = DN_CONTAINER(caller, connection, caller);
+    dn_channel_write(&peer->channel, head);
+    dn_channel_write(&peer->channel, tail);
+    flush_connection(context, peer);
+}
+
+/* A full disk does not stop training: it only leaves this Lighthouse without a successor. */
+static void flush(dn_lighthouse_server *server) {
+    dn_outlet outlet = {save, send_to, server};
+    bool was_saved = !server->save_error;
+    dn_lighthouse_flush(server->lighthouse, &outlet);
+    if (was_saved && server->save_error && server->running) {
+        dn_lighthouse_report_unsaved(server->lighthouse, server->save_error);
+        dn_lighthouse_flush(server->lighthouse, &outlet);
+    }
+}
+
+/* Time in which this process did not run is not held against the members. */
+static void advance_clock(dn_lighthouse_server *server) {
+    uint64_t real_ns = dn_now_ns();
+    uint64_t longest_ns = 2 * dn_lighthouse_period_ns(server->lighthouse);
+    server->now_ns += DN_MIN(real_ns - server->looked_ns, longest_ns);
+    server->looked_ns = real_ns;
+    struct timespec date;
+    clock_gettime(CLOCK_REALTIME, &date);
+    dn_lighthouse_set_time(server->lighthouse, server->now_ns,
+                           (double)date.tv_sec + (double)date.tv_nsec / 1e9);
+}
+
+static void unlist(dn_lighthouse_server *server, connection *peer) {
+    TAILQ_REMOVE(peer->trusted ? &server->trusted : &server->strangers, peer, place);
+    server->stranger_count -= !peer->trusted;
+}
+
+static void drop(dn_lighthouse_server *server, connection *peer) {
+    dn_lighthouse_disconnect(server->lighthouse, &peer->caller);
+    watch(server, EPOLL_CTL_DEL, peer->channel.fd, 0, NULL);
+    dn_channel_close(&peer->channel);
+    unlist(server, peer);
+    free(peer);
+}
+
+static void serve(dn_lighthouse_server *server, connection *peer) {
+    danaus_status status = dn_channel_read(&peer->channel);
+    flush_connection(server, peer);
+    if (peer->channel.secure && !peer->trusted) {
+        unlist(server, peer);
+        peer->trusted = true;
+        TAILQ_INSERT_TAIL(&server->trusted, peer, place);
+    }
+    for (dn_reader frame; dn_channel_next(&peer->channel, &frame);)
+        dn_lighthouse_receive(server->lighthouse, &peer->caller, frame);
+    if (status)
+        drop(server, peer);
+}
+
+static void accept_some(dn_lighthouse_server *server) {
+    for (int i = 0; i < ACCEPTS_A_TURN; i++) {
+        int fd = dn_address_accept(server->listener);
+        /* Out of descriptors, the listener would stay ready and keep this thread spinning. */
+        if (fd < 0 && errno != EAGAIN && errno != ECONNABORTED)
+            server->listener_rests = watch(server, EPOLL_CTL_DEL, server->listener, 0, NULL);
+        if (fd < 0)
+            return;
+        connection *peer = dn_alloc(1, sizeof *peer);
+        if (dn_channel_open(&peer->channel, server->tls, fd, true) ||
+            !watch(server, EPOLL_CTL_ADD, fd, EPOLLIN, peer)) {
+            dn_channel_close(&peer->channel);
+            free(peer);
+            return;
+        }
+        peer->accepted_ns = server->now_ns;
+        TAILQ_INSERT_TAIL(&server->strangers, peer, place);
+        server->stranger_count++;
+    }
+}
+
+static void turn_strangers_away(dn_lighthouse_server *server) {
+    connection *oldest = TAILQ_FIRST(&server->strangers);
+    while (oldest && (server->stranger_count > MAX_STRANGERS ||
+                      server->now_ns - oldest->accepted_ns > HANDSHAKE_NS)) {
+        connection *next = TAILQ_NEXT(oldest, place);
+        drop(server, oldest);
+        oldest = next;
+    }
+}
+
+static void tick(dn_lighthouse_server *server) {
+    server->tick_ns = server->now_ns + dn_lighthouse_period_ns(server->lighthouse);
+    dn_lighthouse_tick(server->lighthouse);
+    if (server->listener_rests)
+        server->listener_rests =
+            !watch(server, EPOLL_CTL_ADD, server->listener, EPOLLIN, &server->listener);
+}
+
+static int sleep_ms(const dn_lighthouse_server *server) {
+    if (dn_lighthouse_idle(server->lighthouse) && !server->stranger_count &&
+        !server->listener_rests)
+        return -1;
+    uint64_t wait_ns = server->tick_ns - DN_MIN(server->tick_ns, server->now_ns);
+    return dn_poll_timeout_ms(server->looked_ns + wait_ns);
+}
+
+static void *run(void *context) {
+    dn_lighthouse_server *server = context;
+    struct epoll_event ready[EVENTS_A_TURN];
+    dn_monitor_lock(&server->monitor);
+    while (server->running) {
+        int timeout_ms = sleep_ms(server);
+        dn_monitor_unlock(&server->monitor);
+        int count = epoll_wait(server->poller, ready, EVENTS_A_TURN, timeout_ms);
+        dn_monitor_lock(&server->monitor);
+        if (!server->running)
+            break;
+        advance_clock(server);
+        for (int i = 0; i < count; i++) {
+            if (ready[i].data.ptr == &server->listener)
+                accept_some(server);
+            else
+                serve(server, ready[i].data.ptr);
+        }
+        turn_strangers_away(server);
+        if (server->now_ns >= server->tick_ns)
+            tick(server);
+        flush(server);
+    }
+    dn_monitor_unlock(&server->monitor);
+    return NULL;
+}
+
+static danaus_status load(dn_lighthouse_server *server,
+                          const dn_lighthouse_server_options *options) {
+    dn_buffer snapshot = {0};
+    danaus_status status =
+        dn_journal_open(&server->journal, options->state_file, options->keep_events, &snapshot);
+    if (!status)
+        server->lighthouse =
+            snapshot.size ? dn_lighthouse_restore(&options->run, snapshot.data, snapshot.size)
+                          : dn_lighthouse_new(&options->run, dn_random_id());
+    dn_buffer_free(&snapshot);
+    if (!status && !server->lighthouse)
+        return dn_fail(DANAUS_EINVAL, "the state file %s is damaged", options->state_file);
+    return status;
+}
+
+static danaus_status start(dn_lighthouse_server *server,
+                           const dn_lighthouse_server_options *options) {
+    danaus_status status;
+    if ((status = dn_address_parse(&server->address, options->bind)) ||
+        (status = dn_tls_new(options->key_file, &server->tls)) ||
+        (status = load(server, options)) ||
+        (status = dn_address_listen(&server->address, &server->listener)))
+        return status;
+    if ((server->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
+        (server->waker = eventfd(0, EFD_CLOEXEC)) < 0 ||
+        !watch(server, EPOLL_CTL_ADD, server->waker, EPOLLIN, NULL) ||
+        !watch(server, EPOLL_CTL_ADD, server->listener, EPOLLIN, &server->listener))
+        return dn_fail_errno("cannot start the Lighthouse's event loop");
+    server->looked_ns = dn_now_ns();
+    advance_clock(server);
+    flush(server);
+    if (server->save_error)
+        return dn_fail(DANAUS_ESYSTEM, "cannot write the state file %s: %s", options->state_file,
+                       strerror(server->save_error));
+    server->running = true;
+    status = dn_thread_start(&server->thread, "dn-lighthouse", run, server);
+    if (status)
+        server->running = false;
+    return status;
+}
+
+static void drop_all(dn_lighthouse_server *server, struct connections *list) {
+    for (connection *peer = TAILQ_FIRST(list), *next; peer; peer = next) {
+        next = TAILQ_NEXT(peer, place);
+        drop(server, peer);
+    }
+}
+
+/* The evictions that this causes are never flushed. */
+static void release(dn_lighthouse_server *server) {
+    dn_guard_close(server->listener);
+    drop_all(server, &server->strangers);
+    drop_all(server, &server->trusted);
+    dn_journal_close(&server->journal);
+    dn_lighthouse_free(server->lighthouse);
+    dn_tls_free(server->tls);
+    if (server->poller >= 0)
+        close(server->poller);
+    if (server->waker >= 0)
+        close(server->waker);
+}
+
+danaus_status dn_lighthouse_server_start(const dn_lighthouse_server_options *options,
+                                         dn_lighthouse_server **started) {
+    dn_lighthouse_server *server = dn_alloc(1, sizeof *server);
+    server->listener = server->poller = server->waker = server->journal.fd = -1;
+    TAILQ_INIT(&server->strangers);
+    TAILQ_INIT(&server->trusted);
+    danaus_status status = start(server, options);
+    if (status) {
+        release(server);
+        free(server);
+        return status;
+    }
+    *started = server;
+    return DANAUS_OK;
+}
+
+void dn_lighthouse_server_stop(dn_lighthouse_server *server) {
+    dn_monitor_lock(&server->monitor);
+    bool was_running = server->running;
+    server->running = false;
+    dn_monitor_notify(&server->monitor);
+    dn_monitor_unlock(&server->monitor);
+    if (!was_running)
+        return;
+    eventfd_write(server->waker, 1);
+    pthread_join(server->thread, NULL);
+    release(server);
+}
+
+void dn_lighthouse_server_free(dn_lighthouse_server *server) {
+    dn_lighthouse_server_stop(server);
+    free(server);
+}
+
+const char *dn_lighthouse_server_address(const dn_lighthouse_server *server) {
+    return server->address.text;
+}
+
+static danaus_status check_running(const dn_lighthouse_server *server) {
+    return server->running ? DANAUS_OK : dn_fail(DANAUS_ECLOSED, "the Lighthouse is closed");
+}
+
+danaus_status dn_lighthouse_server_events(dn_lighthouse_server *server, uint64_t after,
+                                          uint64_t deadline_ns, dn_buffer *events) {
+    dn_monitor_lock(&server->monitor);
+    danaus_status status;
+    while (!(status = check_running(server))) {
+        dn_journal_forget(&server->journal, after);
+        dn_put_bytes(events, server->journal.events.data, server->journal.events.size);
+        if (server->journal.events.size || (status = dn_monitor_wait(&server->monitor, deadline_ns)))
+            break;
+    }
+    dn_monitor_unlock(&server->monitor);
+    return status;
+}
+
+danaus_status dn_lighthouse_server_borrow(dn_lighthouse_server *server,
+                                          dn_lighthouse **lighthouse) {
+    dn_monitor_lock(&server->monitor);
+    danaus_status status = check_running(server);
+    if (status) {
+        dn_monitor_unlock(&server->monitor);
+        return status;
+    }
+    advance_clock(server);
+    *lighthouse = server->lighthouse;
+    return DANAUS_OK;
+}
+
+void dn_lighthouse_server_give_back(dn_lighthouse_server *server) {
+    flush(server);
+    dn_monitor_unlock(&server->monitor);
+}
