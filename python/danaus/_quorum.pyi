@@ -114,6 +114,10 @@ class Plan:
         """The run is over at `commits`, and there is nothing to vote on. Plans still follow
         joiners as they come and go, so that holders can serve them before closing."""
 
+    @property
+    def poisoned(self) -> int | None:
+        """The microbatch that ended the run."""
+
 @final
 class Member:
     """One rank's connection to the Lighthouse, which it makes again if that is replaced.
@@ -132,9 +136,10 @@ class Member:
 
     Ranks of one replica see the same commits, but may skip different epochs in between.
 
-    Calls raise FencedError once this incarnation is evicted, AuthenticationError for a wrong key,
-    ValueError if it does not fit the run, PeerError after `connect_timeout` seconds with no
-    Lighthouse, and ClosedError. A wait that raises TimeoutError may be repeated.
+    Calls raise FencedError ("... was evicted: REASON ...") once this incarnation is out,
+    AuthenticationError for a wrong key, ValueError if it does not fit the run, PeerError after
+    `connect_timeout` seconds with no Lighthouse, and ClosedError. A wait that raises TimeoutError
+    may be repeated.
     """
 
     def __init__(

@@ -107,6 +107,7 @@ static void bench(dn_lighthouse *lighthouse, dn_replica *replica) {
     uint64_t twice = first_suspect(lighthouse, replica);
     if (twice != DN_NO_BATCH) {
         dn_emit(lighthouse, (dn_event){.kind = DN_EVENT_POISONED, .microbatch = twice});
+        lighthouse->poison = twice;
         dn_finish(lighthouse, DN_POISONED);
         return;
     }

@@ -61,7 +61,6 @@ void dn_event_free(dn_event *event);
 
 const char *dn_event_name(uint8_t kind);
 const char *dn_reason_name(uint8_t reason);
-/* Completes "it was evicted, as". */
 const char *dn_reason_text(uint8_t reason);
 
 #endif /* DN_QUORUM_EVENT_H */

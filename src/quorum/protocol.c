@@ -99,6 +99,7 @@ void dn_code_plan(dn_codec *codec, dn_plan *plan) {
     dn_code_bool(codec, &plan->paused);
     dn_code_bool(codec, &plan->last);
     dn_code_choice(codec, &plan->ending, DN_ENDINGS);
+    dn_code_u64(codec, &plan->poison);
     dn_code_blob(codec, &plan->position, DN_MAX_FRAME);
     dn_code_u64(codec, &plan->deal);
     dn_code_batches(codec, &plan->batches);

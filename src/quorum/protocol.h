@@ -113,6 +113,7 @@ typedef struct dn_plan {
     bool paused;
     bool last;
     uint8_t ending;
+    uint64_t poison; /* the microbatch, with DN_POISONED */
     dn_buffer position;
     uint64_t deal;
     dn_batches batches;

@@ -90,6 +90,7 @@ static dn_plan common_plan(const dn_lighthouse *lighthouse) {
         .quorum_id = lighthouse->quorum_id,
         .epoch = lighthouse->epoch,
         .ending = lighthouse->ending,
+        .poison = lighthouse->poison,
     };
     if (!lighthouse->founded)
         return plan;

@@ -67,8 +67,8 @@ dn_event dn_event_about(const dn_lighthouse *lighthouse, const dn_replica *repli
 void dn_refuse_evicted(dn_lighthouse *lighthouse, dn_caller *caller, uint32_t slot,
                        uint64_t incarnation, uint8_t reason) {
     dn_refuse(lighthouse, caller, reason == DN_REFUSED ? DANAUS_EINVAL : DANAUS_EFENCED,
-              dn_format("replica %" PRIu32 " (incarnation %" PRIu64 ") was evicted, as %s", slot,
-                        incarnation, dn_reason_text(reason)));
+              dn_format("replica %" PRIu32 " (incarnation %" PRIu64 ") was evicted: %s (%s)", slot,
+                        incarnation, dn_reason_name(reason), dn_reason_text(reason)));
 }
 
 void dn_evict(dn_lighthouse *lighthouse, dn_replica *replica, uint8_t reason) {

@@ -73,6 +73,7 @@ struct dn_lighthouse {
     uint32_t failures;
     uint32_t ranks; /* of each replica */
     uint8_t ending;
+    uint64_t poison;
     bool founded;
     bool stopping;
     bool delivered; /* a holder left in good order after the end */

@@ -321,7 +321,8 @@ danaus_status dn_lighthouse_server_events(dn_lighthouse_server *server, uint64_t
     while (!(status = check_running(server))) {
         dn_journal_forget(&server->journal, after);
         dn_put_bytes(events, server->journal.events.data, server->journal.events.size);
-        if (server->journal.events.size || (status = dn_monitor_wait(&server->monitor, deadline_ns)))
+        if (server->journal.events.size ||
+            (status = dn_monitor_wait(&server->monitor, deadline_ns)))
             break;
     }
     dn_monitor_unlock(&server->monitor);

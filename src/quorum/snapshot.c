@@ -61,6 +61,7 @@ void dn_code_run(dn_codec *codec, dn_lighthouse *lighthouse) {
     dn_code_u32(codec, &lighthouse->failures);
     dn_code_u32(codec, &lighthouse->ranks);
     dn_code_choice(codec, &lighthouse->ending, DN_ENDINGS);
+    dn_code_u64(codec, &lighthouse->poison);
     dn_code_bool(codec, &lighthouse->founded);
     dn_code_bool(codec, &lighthouse->stopping);
     dn_code_bool(codec, &lighthouse->delivered);

@@ -68,9 +68,8 @@ static enum health check_progress(const dn_lighthouse *lighthouse, dn_replica *r
     uint32_t waiting = 0;
     for (uint32_t rank = 0; rank < lighthouse->ranks; rank++)
         waiting += waits_for_peers(lighthouse, &replica->ranks[rank]);
-    bool excused = replica->phase == DN_INSIDE
-                       ? waiting + replica->voted_ranks == lighthouse->ranks
-                       : replica->entered_ranks == lighthouse->ranks;
+    bool excused = replica->phase == DN_INSIDE ? waiting + replica->voted_ranks == lighthouse->ranks
+                                               : replica->entered_ranks == lighthouse->ranks;
     if (excused || lighthouse->ending || dn_paused(lighthouse))
         replica->progress_ns = lighthouse->now_ns;
     /* Its other ranks may be held up by one that waits for the real culprit, who must go first. */

@@ -1,6 +1,9 @@
 /* Lighthouse. */
 #include "quorum/binding.h"
 
+#include <string.h>
+#include <unistd.h>
+
 #include "base/clock.h"
 #include "quorum/server.h"
 
@@ -23,9 +26,17 @@ static int convert_hang_limit(PyObject *seconds, void *limit_ns) {
 }
 
 static PyObject *lighthouse_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"bind",        "state_file",   "replicas",          "min_replicas",
-                            "total_steps", "join_timeout", "heartbeat_timeout", "hang_timeout",
-                            "keep_events", "key_file",     NULL};
+    static char *names[] = {"bind",
+                            "state_file",
+                            "replicas",
+                            "min_replicas",
+                            "total_steps",
+                            "join_timeout",
+                            "heartbeat_timeout",
+                            "hang_timeout",
+                            "keep_events",
+                            "key_file",
+                            NULL};
     dn_lighthouse_server_options options = {
         .bind = "127.0.0.1:0",
         .run = {.min_replicas = 1,

@@ -2,6 +2,9 @@
  * uses it. */
 #include "quorum/binding.h"
 
+#include <string.h>
+#include <unistd.h>
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
@@ -165,17 +168,17 @@ static PyObject *member_confirm(member_object *self, PyObject *args, PyObject *k
 }
 
 static PyObject *member_enter(member_object *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"position",  "commits",    "microbatches", "steps_per_commit", "exact",
-                            "init_sync", "contribute", "at_once",      NULL};
+    static char *names[] = {"position",         "commits", "microbatches",
+                            "steps_per_commit", "exact",   "init_sync",
+                            "contribute",       "at_once", NULL};
     dn_entry entry = {.terms.steps_per_commit = 1};
     PyObject *position = Py_None;
     uint64_t commits = 0;
     int exact = 0, init_sync = 0, contribute = 1, at_once = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$OO&O&O&pppp:enter", names, &position,
-                                     dn_convert_u64, &commits, dn_convert_u32,
-                                     &entry.terms.microbatches, dn_convert_u32,
-                                     &entry.terms.steps_per_commit, &exact, &init_sync, &contribute,
-                                     &at_once) ||
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "|$OO&O&O&pppp:enter", names, &position, dn_convert_u64, &commits,
+            dn_convert_u32, &entry.terms.microbatches, dn_convert_u32,
+            &entry.terms.steps_per_commit, &exact, &init_sync, &contribute, &at_once) ||
         (position != Py_None && !dn_convert_view(position, &entry.position)))
         return NULL;
     entry.terms.exact = exact;
@@ -223,11 +226,11 @@ static PyObject *member_vote(member_object *self, PyObject *args, PyObject *keyw
                             "digest", "used", "want",   "shrink_only", NULL};
     dn_vote vote = {.microbatch = DN_NO_BATCH, .used = DN_DEFAULT_COUNT, .want = DN_DEFAULT_COUNT};
     int ok = 1, nonfinite = 0, shrink_only = 0;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O&|p$O&O&pO&O&O&O&p:vote", names, dn_convert_plan, &vote, &ok,
-            dn_convert_u64, &vote.tokens, convert_loss, &vote, &nonfinite, dn_convert_optional_u64,
-            &vote.microbatch, convert_digest, &vote, convert_count, &vote.used, convert_count,
-            &vote.want, &shrink_only))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O&|p$O&O&pO&O&O&O&p:vote", names,
+                                     dn_convert_plan, &vote, &ok, dn_convert_u64, &vote.tokens,
+                                     convert_loss, &vote, &nonfinite, dn_convert_optional_u64,
+                                     &vote.microbatch, convert_digest, &vote, convert_count,
+                                     &vote.used, convert_count, &vote.want, &shrink_only))
         return NULL;
     vote.ok = ok;
     vote.nonfinite = nonfinite;

@@ -15,7 +15,8 @@ static PyStructSequence_Field plan_fields[] = {
     {"step", NULL},    {"steps", NULL},     {"failures", NULL}, {"members", NULL},
     {"joiners", NULL}, {"me", NULL},        {"index", NULL},    {"founding", NULL},
     {"batches", NULL}, {"deal", NULL},      {"position", NULL}, {"first_batch", NULL},
-    {"paused", NULL},  {"last", NULL},      {"finished", NULL}, {NULL, NULL},
+    {"paused", NULL},  {"last", NULL},      {"finished", NULL}, {"poisoned", NULL},
+    {NULL, NULL},
 };
 
 static PyTypeObject *peer_type, *plan_type;
@@ -111,12 +112,14 @@ PyObject *dn_roster_to_python(const dn_plan_copy *copy) {
 PyObject *dn_plan_to_python(const dn_plan_copy *copy, PyObject *roster) {
     const dn_plan *plan = &copy->plan;
     PyObject *fields = Py_BuildValue(
-        "KKKKKIIOOOONNKNKNNz", copy->serial, plan->quorum_id, plan->epoch, plan->commits,
+        "KKKKKIIOOOONNKNKNNzN", copy->serial, plan->quorum_id, plan->epoch, plan->commits,
         plan->step, plan->steps, plan->failures, PyTuple_GetItem(roster, 0),
         PyTuple_GetItem(roster, 1), PyTuple_GetItem(roster, 2), PyTuple_GetItem(roster, 3),
         PyBool_FromLong(copy->welcome.founding), tuple_of(dn_list_of(&plan->batches)), plan->deal,
         dn_bytes_of(&plan->position), plan->first_batch, PyBool_FromLong(plan->paused),
-        PyBool_FromLong(plan->last), dn_ending_name(plan->ending));
+        PyBool_FromLong(plan->last), dn_ending_name(plan->ending),
+        plan->ending == DN_POISONED ? PyLong_FromUnsignedLongLong(plan->poison)
+                                    : Py_NewRef(Py_None));
     return record_of(plan_type, fields);
 }
 

@@ -1,5 +1,7 @@
 #include "quorum/binding.h"
 
+#include <unistd.h>
+
 #include "base/clock.h"
 #include "base/memory.h"
 
