@@ -32,7 +32,7 @@ def prepared(out: Path | None, **given: Any) -> Iterator[Settings]:
     record = _read_record(out) if given.get("resume") else None
     if record:
         given = _with_recorded(given, record["flags"])
-    settings = Settings.of(out or _new_directory(), **given)
+    settings = Settings.of(out or new_directory(), **given)
     settings.check()
     memory.check_fit(settings)
     with contextlib.ExitStack() as held:
@@ -51,7 +51,7 @@ def prepared(out: Path | None, **given: Any) -> Iterator[Settings]:
         yield settings
 
 
-def _new_directory() -> Path:
+def new_directory() -> Path:
     name = time.strftime("%Y%m%d-%H%M%S")
     path, count = Path("runs", name), 1
     while path.exists():
