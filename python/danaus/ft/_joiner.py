@@ -22,7 +22,7 @@ from danaus.ft._wiring import Card, Siblings, holders
 
 # Tries at a snapshot, outside the quorum and then again inside.
 _ATTEMPTS = 6
-# Replays in a row that may fail to narrow the gap before the others are made to wait for us.
+# Replays that may fail to narrow the gap, or attempts to commit, before we ask for a place anyway.
 _PATIENCE = 8
 # Donors asked for their local state in advance: one, and one in case it dies.
 _LOCAL_DONORS = 2
@@ -110,7 +110,7 @@ class Joiner:
 
     @staticmethod
     def _at_rest(plan: _quorum.Plan) -> bool:
-        return plan.paused or plan.finished is not None
+        return plan.paused or plan.finished is not None or plan.failures >= _PATIENCE
 
     def _follow(self, replay: Replay) -> None:
         narrowest, stalls = None, 0

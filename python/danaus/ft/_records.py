@@ -37,8 +37,9 @@ class Step:
     replicas: tuple[int, ...]
     index: int
     """This replica's place in `replicas`, and in the member's group."""
-    contributing: bool
-    """If not, it gives the reduction no input, but receives the result, votes and applies it."""
+    contributors: tuple[int, ...]
+    """The places of those that give the reduction an input. The others still receive the result,
+    vote, and apply it."""
     batches: tuple[int, ...]
     """This replica's microbatches that are not yet committed. They only grow, within a `deal`."""
     deal: int
@@ -47,6 +48,10 @@ class Step:
     """In exact mode, the lowest microbatch of the whole step."""
     last: bool
     """This commit ends the run."""
+
+    @property
+    def contributing(self) -> bool:
+        return self.index in self.contributors
 
 
 @dataclass(frozen=True)

@@ -27,16 +27,18 @@ class Reduction:
         tokens: int,
         loss: float | None,
         used: int | None = None,
+        guilty: bool = False,
     ) -> Decision:
-        """`culprit` names the microbatch that made our input non-finite."""
+        """`culprit` names the microbatch that made our input non-finite. `guilty` says that there
+        is one, even if the input does not show it."""
         if not all(map(self._member.wait, self.works)):
             self.abandon()
             return self._member.vote(broken=True)
         spoiled = [work.nonfinite for work in self.works if not work.finite]
-        if not spoiled:
+        if not (spoiled or guilty):
             return self._member.vote(tokens=tokens, loss=loss, used=used)
         blamed = set().union(*spoiled)
         # A sum that overflows is nobody's fault alone, but it must not be tried for ever.
-        if self._index in blamed or not blamed:
+        if guilty or self._index in blamed or not blamed:
             return self._member.vote(nonfinite=True, batch=culprit())
         return self._member.vote(reject=True)

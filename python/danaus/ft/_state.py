@@ -120,8 +120,8 @@ class State:
 
     def add_tensors(self, tensors: Mapping[str, torch.Tensor], shared: bool) -> None:
         for name, tensor in tensors.items():
-            if name in self._tensors[True] or name in self._tensors[False]:
-                raise ValueError(f"the tensor {name!r} is already registered")
+            if name in self._tensors[not shared]:
+                raise ValueError(f"the tensor {name!r} cannot be both shared and local")
             if not _is_dense(tensor):
                 raise TypeError(f"{name!r} is not a dense tensor, so it cannot be healed in place")
         self._tensors[shared] = dict(sorted({**self._tensors[shared], **tensors}.items()))

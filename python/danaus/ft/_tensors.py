@@ -1,9 +1,15 @@
 """Plain tensors and DTensors, treated alike."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+
+def derive_seed(*numbers: int) -> int:
+    """A seed for torch's generators that is unrelated to that of any other numbers."""
+    return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:8], "little")
 
 
 def shard(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ Gradients are kept apart from the result of their reduction until the step is de
 contributors change, every bucket is reduced again, and only a committed result reaches `.grad`.
 """
 
-import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ import torch
 from danaus import _collective
 from danaus.ft._buckets import DEFAULT_BUCKET_BYTES, Bucket, Flat, make_buckets
 from danaus.ft._reduction import Reduction
-from danaus.ft._tensors import shard, sharded, sharding
+from danaus.ft._tensors import derive_seed, shard, sharded, sharding
 from danaus.ft.member import Commit, Member, Replay, Step
 
 __all__ = ["DataParallel"]
@@ -306,8 +305,7 @@ class DataParallel:
             sums.drop_grads()
 
     def _reseed(self, number: int) -> None:
-        name = f"{self._seed} {number} {self._member.rank}".encode()
-        seed = int.from_bytes(hashlib.sha256(name).digest()[:8], "little")
+        seed = derive_seed(self._seed, number, self._member.rank)
         # torch.manual_seed would queue a call for each backend that is not in use, for ever.
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():

@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Self
 
 import torch
@@ -43,6 +43,8 @@ __all__ = [
 
 _log = logging.getLogger("danaus.ft")
 
+_TOO_FEW_PAUSE = 0.02
+
 
 class Member:
     """One rank of one replica. All ranks of a replica make the same calls.
@@ -63,6 +65,7 @@ class Member:
         name: Shown for this replica.
         incarnation: Above that of any earlier start of this slot. The ranks of a replica share it,
             so it must be given when there are several.
+        min_replicas: With fewer contributors, this member votes against every step.
         init_sync: At step 0, all replicas take the state of one.
         timeout: Seconds for one collective.
         quorum_timeout: Seconds to wait for a place in a quorum, or for a decision.
@@ -84,6 +87,7 @@ class Member:
         incarnation: int | None = None,
         rank: int = 0,
         ranks: int = 1,
+        min_replicas: int = 1,
         init_sync: bool = False,
         timeout: float | None = None,
         quorum_timeout: float | None = None,
@@ -105,7 +109,7 @@ class Member:
         self._address, self._slot, self._name = address, replica, name
         self._incarnation, self._rank, self._ranks = incarnation, rank, ranks
         self._timeout, self._quorum_timeout = timeout, quorum_timeout
-        self._connect_timeout = connect_timeout
+        self._connect_timeout, self._min_replicas = connect_timeout, min_replicas
         self._init_sync, self._rejoin = init_sync, rejoin and ranks == 1
         self._digest_every, self._log_bytes = digest_every, log_bytes
         self._heal_rate, self._on_heal = heal_rate or 0.0, on_heal
@@ -128,6 +132,10 @@ class Member:
     @property
     def rank(self) -> int:
         return self._rank
+
+    @property
+    def ranks(self) -> int:
+        return self._ranks
 
     @property
     def replica(self) -> int | None:
@@ -153,6 +161,7 @@ class Member:
 
         Shared state is equal on all replicas and changes only when a commit is applied. It comes
         from all donors at once, and digests cover it. Local state comes whole from one donor.
+        A name that is given again stands for the new tensor.
         """
         self._state.add_tensors(tensors, shared)
 
@@ -174,47 +183,59 @@ class Member:
         exact: bool = False,
         replay: Replay | None = None,
     ) -> None:
-        """Says how the loop works. Call it before joining, alike on all replicas.
+        """Says how the loop works. Call it alike on all replicas, and before joining.
 
         Each replica is dealt `microbatches` for each step of a commit; with `exact`, all share that
         many, and compare digests at every commit.
         """
-        if self._plan is not None:
-            raise RuntimeError("this member has already joined, so its terms cannot change")
         if microbatches < exact or steps_per_commit < 1:
             raise ValueError(f"cannot deal {microbatches} microbatches for {steps_per_commit} steps")
-        self._microbatches, self._steps_per_commit = microbatches, steps_per_commit
+        if self._plan is None:
+            self._microbatches, self._steps_per_commit = microbatches, steps_per_commit
+        elif microbatches or self._microbatches:
+            raise RuntimeError("this member has joined, so how data is dealt cannot change")
         self._exact, self._replay = exact, replay
 
-    def join(
-        self, initialize: Callable[[], object] | None = None, *, step: int = 0, ledger: bytes = b""
-    ) -> None:
+    def use_ledger(self) -> None:
+        """Has a microbatch dealt for each step, unless the terms deal some already."""
+        if not self._microbatches:
+            self.set_terms(
+                microbatches=1, steps_per_commit=self._steps_per_commit, replay=self._replay
+            )
+
+    def join(self, initialize: Callable[[], bytes | None] | None = None, *, step: int = 0) -> None:
         """Waits for a place in the quorum, and returns holding the run's state.
 
-        If no replica holds one, it calls `initialize` and offers this replica's own: that of a
-        checkpoint's `ledger`, or else of `step` commits. `begin` joins if this was not called.
+        If no replica holds one, it calls `initialize` and offers this replica's own. If that loads
+        a checkpoint it returns the ledger saved there; otherwise the state is that of `step`
+        commits. `begin` joins if this was not called.
         """
         if self._plan is not None:
             raise RuntimeError("this member has already joined")
         if not self._state:
             raise ValueError("no state is registered, so a restarted replica could not be healed")
         with self._leaving_on_error(), self.busy():
-            plan = self._meet()
-            if plan.founding:
-                if initialize:
-                    initialize()
+            ledger = None
+            if self._meet().founding:
+                ledger = initialize() if initialize else None
                 # State that cannot be sent should fail now, not at the first fault.
                 self._state.outline()
             self._take_place(step, ledger)
 
-    def begin(self) -> Step | None:
+    def begin(self, timeout: float | None = None) -> Step | None:
         """The coming step, or None once the run is over; the same until a vote or a `refresh`.
 
         Call it where the state is whole: it heals here, and takes snapshots for joiners. After
-        None, this member serves its final state until it is closed.
+        None, this member serves its final state until it is closed. `timeout` stands in for
+        `quorum_timeout` during this call.
         """
         if self._step is None:
-            return self.refresh()
+            usual = self._quorum_timeout
+            self._quorum_timeout = usual if timeout is None else timeout
+            try:
+                return self.refresh()
+            finally:
+                self._quorum_timeout = usual
         self._donor.offer(self._step.number)
         self._link.progress()
         return self._step
@@ -230,6 +251,11 @@ class Member:
                 return self._adopt(self._next_plan())
             except FencedError as error:
                 self._give_way(error)
+
+    def abandon(self) -> None:
+        """Fails this attempt's collectives on all replicas, without waiting. Still vote."""
+        with suppress(FencedError):
+            self._group.abort(before=self._link.latest().epoch + 1)
 
     def agree(self, fact: bool) -> bool:
         """Whether `fact` holds on every rank of this replica. Ranks hear news at different times,
@@ -271,6 +297,10 @@ class Member:
         step, plan = self._step, self._plan
         if step is None or plan is None:
             raise RuntimeError("there is no step to vote on: call begin first")
+        if len(step.contributors) < self._min_replicas:
+            reject = True
+            # Joiners are let in at a rejection, so rejections must go on, but not in a tight loop.
+            time.sleep(_TOO_FEW_PAUSE)
         ok = not (broken or reject or nonfinite)
         whole_commit = self._microbatches * self._steps_per_commit
         try:
@@ -404,14 +434,14 @@ class Member:
         with self._leaving_on_error(), self.busy():
             if self._meet().founding:
                 raise StateLostError("no replica holds the state that this one was to heal from")
-            self._take_place(0, b"")
+            self._take_place(0, None)
 
     def _meet(self) -> _quorum.Plan:
         self._plan = self._link.latest(self._quorum_timeout)
         self._siblings.meet(self._link)
         return self._plan
 
-    def _take_place(self, step: int, ledger: bytes) -> None:
+    def _take_place(self, step: int, ledger: bytes | None) -> None:
         link = self._link
         joiner = Joiner(
             link, self._siblings, self._rank, self._state, self._replay, self._heal_rate
@@ -420,7 +450,7 @@ class Member:
             if self._siblings.all(bool(holders(link.latest(), self._rank))):
                 joiner.catch_up()
             link.enter(
-                position=ledger or None,
+                position=ledger,
                 commits=0 if ledger else step,
                 microbatches=self._microbatches,
                 steps_per_commit=self._steps_per_commit,
@@ -471,7 +501,7 @@ class Member:
             epoch=plan.epoch,
             replicas=tuple(peer.replica for peer in plan.members),
             index=plan.index,
-            contributing=plan.me.contributing,
+            contributors=tuple(i for i, peer in enumerate(plan.members) if peer.contributing),
             batches=plan.batches,
             deal=self._deals + plan.deal,
             first_batch=plan.first_batch,
@@ -515,4 +545,4 @@ class Member:
 def _as_eviction(error: FencedError) -> EvictedError:
     if isinstance(error, EvictedError):
         return error
-    return (StateLostError if "state_lost" in str(error) else EvictedError)(str(error))
+    return (StateLostError if "every holder of the state is gone" in str(error) else EvictedError)(str(error))

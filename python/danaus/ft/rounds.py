@@ -110,6 +110,7 @@ class _Rounds:
         if not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
         self._member, self._delay, self._alpha, self._ledger = member, delay, alpha, ledger
+        self._length = length
         self._fragments = [
             [_Weights(bucket, quantize) for bucket in make_buckets(group, bucket_bytes)]
             for group in groups
@@ -142,7 +143,7 @@ class _Rounds:
         while (step := self._current(self._member.begin())) is not None:
             if self._left(step):
                 # A microbatch that is tried again here may make the round longer.
-                done = min(len(self._taken) - self._late, step.length - 1)
+                done = min(len(self._taken) - self._late, self._length - 1)
                 batch = step.batches[len(self._taken)] if self._ledger else None
                 if self._member.agree(True):
                     return InnerStep(step.optimizer_steps + done, batch)
@@ -159,6 +160,7 @@ class _Rounds:
         """Call it after each inner optimizer step. It gives the commit if a sync has ended.
 
         `tokens` are the whole replica's. Replicas are weighted by them, or else by their steps.
+        With a ledger, a `loss` that is not finite spoils the round, and names its microbatch.
         """
         step = self._current(self._member.begin())
         if step is None or not self._left(step):
@@ -207,7 +209,7 @@ class _Rounds:
     def _left(self, step: Step) -> int:
         if self._cut_short or not step.contributing:
             return 0
-        due = self._late + step.length
+        due = self._late + (step.length if step.last else self._length)
         if self._ledger:
             # A delay has us lease a whole round ahead, and the last round may be shorter.
             due = min(due, len(step.batches)) if self._delay else len(step.batches)
@@ -254,7 +256,8 @@ class _Rounds:
             loss = sum(x * n for x, n in known) / sum(n for _, n in known) if known else None
             partly = self._ledger and (self._delay or self._cut_short)
             tokens = sum(taken.tokens for taken in carried)
-            decision = reduction.vote(self._culprit, tokens, loss, len(carried) if partly else None)
+            used, guilty = len(carried) if partly else None, self._culprit() is not None
+            decision = reduction.vote(self._culprit, tokens, loss, used, guilty)
             self._reduction = None
             if decision.commit:
                 self._apply(step, bool(carried))
