@@ -128,6 +128,8 @@ class Port:
         handlers: Mapping[bytes, tuple[Any, ...]],
         enter: Callable[[Any], object],
         tracer: str,
+        debug_sessions: Mapping[Any, Any],
+        debug_ended: Callable[[None], None],
         /,
     ) -> tuple[Message | None, BaseException | None]:
         """Answers calls whose header is in `handlers`, unless the module `tracer` is loaded.

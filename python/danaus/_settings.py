@@ -50,6 +50,7 @@ SETTINGS = {
     "mesh_attach_config_timeout": Setting(Duration("1m")),
     "message_ack_time_interval": Setting(Duration("500ms")),
     "codec_max_frame_length": Setting(10 << 30),
+    "mailbox_bytes": Setting(256 << 20),
     "rdma_allow_tcp_fallback": Setting(True),
     "rdma_disable_ibverbs": Setting(False),
 }

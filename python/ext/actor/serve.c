@@ -4,6 +4,12 @@
 /* The fields of a handler, which is a tuple. */
 enum { HANDLER_METHOD, HANDLER_CONTEXT, HANDLER_NAME };
 
+/* `ended` runs after an invocation while there are `sessions`. */
+typedef struct debugger {
+    PyObject *sessions;
+    PyObject *ended;
+} debugger;
+
 /* A new reference, or NULL with no exception if this loop cannot handle the message. */
 static PyObject *find_handler(PyObject *handlers, const danaus_message *message) {
     if (message->kind != DANAUS_MESSAGE || !message->part_count)
@@ -27,7 +33,14 @@ static PyObject *call_method(PyObject *method, MessageObject *message) {
     return result;
 }
 
-static bool invoke(PortObject *port, PyObject *handler, MessageObject *message) {
+static bool tell(PyObject *function, PyObject *argument) {
+    PyObject *result = PyObject_CallFunctionObjArgs(function, argument, NULL);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+static bool invoke(PortObject *port, PyObject *handler, MessageObject *message,
+                   const debugger *debug) {
     const char *name = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(handler, HANDLER_NAME), NULL);
     if (!name)
         return false;
@@ -35,16 +48,10 @@ static bool invoke(PortObject *port, PyObject *handler, MessageObject *message) 
     PyObject *result = call_method(PyTuple_GetItem(handler, HANDLER_METHOD), message);
     if (dn_node_is_ours(port->node))
         danaus_actor_set_activity(port->port, NULL);
-    bool replied = result && dn_message_reply(message, result, 0);
+    bool replied = result && (!PyDict_Size(debug->sessions) || tell(debug->ended, Py_None)) &&
+                   dn_message_reply(message, result, 0);
     Py_XDECREF(result);
     return replied;
-}
-
-static bool enter_context(PyObject *enter, PyObject *handler) {
-    PyObject *token =
-        PyObject_CallFunctionObjArgs(enter, PyTuple_GetItem(handler, HANDLER_CONTEXT), NULL);
-    Py_XDECREF(token);
-    return token != NULL;
 }
 
 static PyObject *take_exception(void) {
@@ -60,17 +67,18 @@ static PyObject *take_exception(void) {
 
 PyObject *dn_port_serve(PortObject *port, PyObject *args) {
     PyObject *handlers, *enter, *tracer;
-    if (!PyArg_ParseTuple(args, "O!OU", &PyDict_Type, &handlers, &enter, &tracer))
+    debugger debug;
+    if (!PyArg_ParseTuple(args, "O!OUO!O", &PyDict_Type, &handlers, &enter, &tracer, &PyDict_Type, &debug.sessions, &debug.ended))
         return NULL;
     PyObject *message, *previous = NULL;
     while ((message = dn_port_receive(port, DANAUS_ANY, DANAUS_FOREVER)) && message != Py_None) {
         if (PyDict_Contains(PyImport_GetModuleDict(), tracer))
             break;
         PyObject *handler = find_handler(handlers, ((MessageObject *)message)->message);
-        bool entered = handler && (handler == previous || enter_context(enter, handler));
+        bool entered = handler && (handler == previous || tell(enter, PyTuple_GetItem(handler, HANDLER_CONTEXT)));
         Py_XDECREF(previous);
         previous = handler;
-        if (!entered || !invoke(port, handler, (MessageObject *)message))
+        if (!entered || !invoke(port, handler, (MessageObject *)message, &debug))
             break;
         Py_DECREF(message);
     }

@@ -1,0 +1,85 @@
+"""How values travel: by cloudpickle, with large buffers beside the pickle instead of inside it."""
+
+import io
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+
+from danaus import _actor
+
+# A smaller buffer is copied, so that a small array does not keep a whole message alive.
+_LARGE_BYTES = 1 << 16
+
+
+class _LargeBytes:
+    """`bytes` that travel as a buffer, which saves copying them into the pickle."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (pickle.PickleBuffer(self._data),)
+
+
+def _mark_large_bytes(value: Any, depth: int) -> Any:
+    if type(value) is bytes and len(value) >= _LARGE_BYTES:
+        return _LargeBytes(value)
+    if type(value) is tuple and depth and any(type(item) in (bytes, tuple) for item in value[:8]):
+        return tuple(_mark_large_bytes(item, depth - 1) for item in value)
+    return value
+
+
+def _reduce_storage(storage: Any, dtype: Any) -> tuple[Any, ...]:
+    import ctypes
+
+    storage = storage.cpu()
+    memory: Any = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    return _load_storage, (pickle.PickleBuffer(memory) if storage.nbytes() else b"", dtype)
+
+
+def _load_storage(data: Any, dtype: Any) -> Any:
+    import torch
+
+    # A copy, because torch expects to be able to resize a storage.
+    storage = torch.UntypedStorage(len(data))
+    if len(data):
+        storage.copy_(torch.frombuffer(data, dtype=torch.uint8).untyped_storage())
+    if dtype is None:
+        return storage
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+class _TorchPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends a tensor's memory as it is, to the CPU. Torch would call `torch.save`."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        storages = sys.modules["torch.storage"]
+        if type(obj) is storages.TypedStorage:
+            return _reduce_storage(obj._untyped_storage, obj.dtype)
+        if type(obj) is storages.UntypedStorage:
+            return _reduce_storage(obj, None)
+        return super().reducer_override(obj)
+
+
+def dumps(value: Any) -> list[Any]:
+    """The pickle, then the buffers that `pickle.loads` needs with it."""
+    buffers: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        memory = buffer.raw()
+        if memory.nbytes >= _LARGE_BYTES:
+            buffers.append(memory)
+        return memory.nbytes < _LARGE_BYTES
+
+    has_torch = hasattr(sys.modules.get("torch.storage"), "TypedStorage")
+    file = io.BytesIO()
+    pickler = (_TorchPickler if has_torch else cloudpickle.Pickler)(file, 5, stays_inside)
+    # Two levels reach the positional arguments of a call.
+    pickler.dump(_mark_large_bytes(value, 2))
+    return [file.getvalue(), *buffers]
+
+
+_actor.set_codec(pickle.dumps, dumps, pickle.loads)

@@ -1,0 +1,89 @@
+"""A proc's main function: from the template, through the fork, to serving the root."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import importlib
+import inspect
+import io
+import os
+import pickle
+import sys
+import time
+from collections.abc import Awaitable
+
+from danaus import _actor, _settings
+from danaus.actor._errors import ActorError, whereabouts
+from danaus.actor._future import in_thread
+from danaus.actor._proc_mesh import Papers
+from danaus.actor._process import Process
+from danaus.mesh import Point
+
+
+def _preload(modules: str = "", *path: str) -> None:
+    sys.path[:0] = path
+    for module in filter(None, modules.split(",")):
+        importlib.import_module(module)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The collector would otherwise write to every object, and so copy every page in each proc.
+    gc.freeze()
+
+
+def _become_new() -> None:
+    """Mends what a fork copied from the template."""
+    variables = dict(entry.partition(b"=")[::2] for entry in _actor.environment())
+    for name in os.environb.keys() - variables.keys():
+        del os.environb[name]
+    os.environb.update({k: v for k, v in variables.items() if k and os.environb.get(k) != v})
+    time.tzset()
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+async def _wait(awaitable: Awaitable[object]) -> None:
+    await awaitable
+
+
+def _bootstrap(process: Process, pickled: bytes) -> None:
+    try:
+        result = pickle.loads(pickled)()
+        if inspect.isawaitable(result):
+            asyncio.run(_wait(result))
+    except BaseException as error:
+        raise ActorError(error, f"The bootstrap of {process.root} {whereabouts()} failed.") from None
+
+
+def main() -> None:
+    _preload(*sys.argv[2:])
+    _actor.serve_template()
+    birth = _actor.birth()
+    if birth is None:
+        sys.exit("this command runs a proc, and only a Danaus host agent can start it")
+    node_id, listener, payload = birth
+    _become_new()
+
+    papers: Papers = pickle.loads(payload)
+    sys.argv = papers.argv
+    # Another interpreter must find its own standard library and packages first.
+    path = (papers.path, sys.path) if papers.prefix == sys.prefix else (sys.path, papers.path)
+    sys.path[:] = dict.fromkeys([*path[0], *path[1]])
+    _settings.overrides.update(papers.settings)
+
+    members = papers.procs._members
+    rank = members.nodes.index(node_id)
+    node = _actor.Node(f"{members.name}[{rank}]", node_id, listener, papers.controller)
+    point = Point(rank, members.extent)
+    process = Process(node, papers.controller, papers.procs, point, members.chain(rank))
+    process.install()
+    if bootstrap := papers.bootstrap:
+        process.bootstrapped = in_thread(lambda: _bootstrap(process, bootstrap))
+    process.serve()
+    process.stop_all(None)

@@ -1,0 +1,166 @@
+"""From the arguments of `spawn_procs` to a request for each process."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from danaus import _actor, _settings
+from danaus.actor._command import BootstrapCommand, python_command
+from danaus.actor._context import context
+from danaus.actor._errors import encode
+from danaus.actor._launcher import Request
+from danaus.actor._members import Members
+from danaus.actor._proc_mesh import Launch, Papers, ProcMesh
+from danaus.actor._process import process
+from danaus.mesh import Extent, Point, Shape
+
+if TYPE_CHECKING:
+    from danaus.actor._host_mesh import HostMesh
+
+Commands = BootstrapCommand | Callable[[Point], BootstrapCommand]
+
+_BINDINGS = {"physcpubind": "cpus", "cpunodebind": "cpu_nodes", "membind": "memory_nodes"}
+
+
+@dataclass
+class Order:
+    name: str
+    per_host: Mapping[str, int]
+    bootstrap: Callable[[], Any] | None
+    proc_bind: Sequence[Mapping[str, str]] | None
+    command: Commands | None
+    preload: Sequence[str]
+    env: Mapping[str, str]
+    log_dir: str | os.PathLike[str] | None
+
+
+def _extent(hosts: HostMesh, per_host: Mapping[str, int]) -> Extent:
+    if both := [label for label in per_host if label in hosts._labels]:
+        raise ValueError(f"per_host repeats {both}, which the hosts' dimensions already use")
+    for label, size in per_host.items():
+        if size < 1:
+            raise ValueError(f"per_host gives {label!r} the size {size}, but it must be at least 1")
+    return Extent([*hosts._labels, *per_host], [*hosts.extent.sizes, *per_host.values()])
+
+
+def _bindings(given: Sequence[Mapping[str, str]] | None, count: int) -> list[dict[str, Any]]:
+    if given is None:
+        given = [{}] * count
+    if len(given) != count:
+        raise ValueError(f"proc_bind has {len(given)} entries, but a host has {count} procs")
+    bindings = []
+    for entry in given:
+        if unknown := entry.keys() - {*_BINDINGS, "cpus"}:
+            raise ValueError(f"proc_bind takes {[*_BINDINGS, 'cpus']}, not {sorted(unknown)}")
+        if not all(isinstance(value, str) for value in entry.values()):
+            raise TypeError(f"proc_bind takes strings, not {dict(entry)}")
+        binding = {option: entry.get(key) for key, option in _BINDINGS.items()}
+        bindings.append(binding if any(binding.values()) else binding | {"cpus": entry.get("cpus")})
+    return bindings
+
+
+def _commands(hosts: HostMesh, order: Order, extent: Extent) -> list[BootstrapCommand]:
+    given = order.command or python_command(hosts._python)
+    if callable(given):
+        return [given(Point(r, extent)).with_env(order.env) for r in range(extent.nelements)]
+    return [given.with_env(order.env)] * extent.nelements
+
+
+def _log_dir(order: Order) -> str | None:
+    if order.log_dir is not None:
+        os.makedirs(order.log_dir, exist_ok=True)
+        return os.path.abspath(order.log_dir)
+    if not _settings.value("enable_file_capture"):
+        return None
+    folder = tempfile.mkdtemp(prefix="danaus-logs-")
+    print(f"The output of {order.name} goes to {folder}", file=sys.stderr)
+    return folder
+
+
+def _cwd() -> bytes | None:
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        return None
+
+
+def _reserve(count: int) -> dict[int, int]:
+    """The listener of each node to come."""
+    listeners: dict[int, int] = {}
+    try:
+        for _ in range(count):
+            listeners.update([_actor.reserve()])
+    except BaseException:
+        for listener in listeners.values():
+            os.close(listener)
+        raise
+    return listeners
+
+
+def spawn_procs(hosts: HostMesh, order: Order) -> ProcMesh:
+    if isinstance(order.preload, str):
+        raise TypeError(f"preload takes a sequence of module names, not {order.preload!r}")
+    if order.bootstrap is not None and not callable(order.bootstrap):
+        raise TypeError(f"bootstrap must be callable, and {order.bootstrap!r} is not")
+    owner, runtime = context().actor_instance, process()
+    runtime.configure()
+    extent = _extent(hosts, order.per_host)
+    per_host = extent.nelements // len(hosts)
+    bindings = _bindings(order.proc_bind, per_host)
+    commands = _commands(hosts, order, extent)
+    bootstrap = order.bootstrap and cloudpickle.dumps(order.bootstrap)
+    log_dir = _log_dir(order)
+    path = [entry if isinstance(entry, str) else os.fspath(entry) for entry in sys.path]
+    forwards = _settings.value("enable_log_forwarding")
+    shared = {
+        "cwd": _cwd(),
+        "tail_lines": _settings.value("tail_log_lines"),
+        "forward_output": forwards,
+    }
+
+    listeners = _reserve(extent.nelements)
+    nodes = tuple(listeners)
+    members = Members(runtime.node.mesh_id(), "procs", order.name, nodes, extent, str(owner))
+    procs = ProcMesh(members, hosts, forwards, Shape.from_extent(extent))
+    launch = procs._launch = Launch(owner, nodes)
+    owner._owned.add(members)
+    adopted: list[int] = []
+    try:
+        settings = dict(_settings.overrides)
+        papers = Papers(procs, runtime.controller, sys.argv, path, sys.prefix, settings, bootstrap)
+        shared["payload"] = pickle.dumps(papers)
+        for rank, (node, launcher) in enumerate(procs._launchers()):
+            log = log_dir and os.path.join(log_dir, f"{order.name.replace('/', '_')}.{rank}.log")
+            options = shared | bindings[rank % per_host]
+            options |= {"id": node, "name": f"{order.name}[{rank}]"}
+            options["output_path"] = log and os.fsencode(log)
+            request = Request(commands[rank], order.preload, path, options)
+            runtime.node.adopt(owner._port, node, members.mesh_id, rank)
+            adopted.append(node)
+            launcher.start(request, listeners[node], launch.on_event)
+            os.close(listeners.pop(node))
+    except BaseException as error:
+        _undo(procs, adopted, listeners, error)
+        raise
+    return procs
+
+
+def _undo(procs: ProcMesh, adopted: list[int], unused: dict[int, int], why: BaseException) -> None:
+    """The caller gets an exception and no mesh, so nothing of it may stay."""
+    reason = f"spawn_procs failed: {why}"
+    assert procs._launch is not None
+    procs._launch.owner._owned.stopped(procs._members, reason)
+    for listener in unused.values():
+        os.close(listener)
+    for rank, node in enumerate(adopted):
+        procs._hosts._launcher(procs._host_of(rank)).end(node, 0)
+        if node in unused:
+            process().node.proc_ended(node, (_actor.STOPPED, encode(reason), b""))
