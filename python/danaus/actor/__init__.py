@@ -25,6 +25,7 @@ from danaus.actor._faults import unhandled_fault_hook
 from danaus.actor._future import Future
 from danaus.actor._host_mesh import HostMesh
 from danaus.actor._ids import ProcId, Uid
+from danaus.actor._main_thread import run_on_main_thread
 from danaus.actor._proc_mesh import ProcMesh
 from danaus.actor._process import shutdown_context
 from danaus.actor._workers import (
@@ -76,6 +77,7 @@ __all__ = [
     "get_meter",
     "get_or_spawn_controller",
     "hosts_from_config",
+    "run_on_main_thread",
     "run_worker_loop_forever",
     "send",
     "shutdown_context",

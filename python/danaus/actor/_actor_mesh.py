@@ -87,7 +87,13 @@ def _sources_without_files(filenames: set[str]) -> dict[str, list[str]]:
 
 
 def spawn(
-    owner: Instance, procs: ProcMesh, name: str, cls: type[A], args: Any, kwargs: Any, supervised: bool = True
+    owner: Instance,
+    procs: ProcMesh,
+    name: str,
+    cls: type[A],
+    args: Any,
+    kwargs: Any,
+    supervised: bool = True,
 ) -> ActorMesh[A]:
     if not isinstance(name, str):
         raise TypeError(f"spawn takes a name and then a class, but the name is {name!r}")

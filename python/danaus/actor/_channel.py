@@ -18,7 +18,7 @@ T = TypeVar("T")
 class Port(Generic[T]):
     """The sending end. It can travel in messages, and any thread may use it.
 
-    A message that cannot be delivered fails its sender, unless `return_undeliverable` is False.
+    A message that cannot be delivered is logged, unless `return_undeliverable` is False.
     """
 
     def __init__(self, address: _actor.Address | None, rank: int | None, once: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # A failure may still be on its way when its mesh is stopped, so that many are remembered.
 _ENDED_MESHES = 64
+# The tag of a message to an endpoint. Those to channels have only the bits of a reply.
+TO_ENDPOINT = 1 << 8
 
 
 class Identity:
@@ -122,17 +125,21 @@ class Instance(Identity):
         node, port = self._port.address
         _actor.Route((node,), port).stop(self._port, reason or "it stopped itself")
 
-    def _undelivered(self, signal: _actor.Message) -> UndeliverableMessage:
+    def _undelivered(
+        self, signal: _actor.Message, hook: Callable[[UndeliverableMessage], object] | None
+    ) -> None:
         node, port = signal.sender
         members = self._owned.find(port)
-        known = members and node in members.nodes and members.chain(members.nodes.index(node))
-        dest = known or str(ActorId("port", node, port))
+        dest = members.chain(members.nodes.index(node)) if members else ActorId("port", node, port)
         error = Account.of_cause("the receiver", signal.cause).report
-        return UndeliverableMessage(str(self.actor_id), dest, error)
-
-    def _knows_why(self, undelivered: _actor.Message) -> bool:
-        """An owner hears of its actor's end once (S1), and not again for each lost message."""
-        return self._owned.find(undelivered.sender[1]) is not None
+        message = UndeliverableMessage(str(self.actor_id), str(dest), error)
+        if hook and hook(message):
+            return
+        if signal.tag != TO_ENDPOINT:
+            logging.getLogger("danaus").warning("%r", message)
+        elif hook or members is None:
+            # An owner hears of its actor's end once (S1), and not again for each lost message.
+            self._fail(Account.of_event(self, repr(message)))
 
 
 class Context:

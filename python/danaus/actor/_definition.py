@@ -207,9 +207,11 @@ class Interface:
         kinds = {name: marked.is_async for name, marked in self.endpoints.items()}
         if cleanup := getattr(cls, "__cleanup__", None):
             kinds["__cleanup__"] = inspect.iscoroutinefunction(cleanup)
+        if inspect.iscoroutinefunction(getattr(cls, "__supervise__", None)):
+            kinds["__supervise__"] = True
         if len(set(kinds.values())) > 1:
             raise ValueError(
-                f"{cls.__name__} mixes async and sync endpoints, and __cleanup__ counts as one: "
+                f"{cls.__name__} mixes async and sync endpoints or hooks: "
                 f"{[name for name in kinds if kinds[name]]} are async, "
                 f"but {[name for name in kinds if not kinds[name]]} are sync"
             )

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
 from danaus import _actor
 from danaus.actor._channel import Port
-from danaus.actor._context import context
+from danaus.actor._context import TO_ENDPOINT, context
 from danaus.actor._definition import Method, argument_checker
 from danaus.actor._future import Future, in_thread
 from danaus.actor._members import Callee, Members, NthReply, Replies
@@ -105,7 +105,7 @@ class Endpoint(Generic[P, R]):
         route = self._route if selection == "all" else self._route_to(first)
         arguments = (args, kwargs) if args or kwargs else None
         reply_to = (port and port._address) or (0, 0)
-        route.send(context().actor_instance._port, arguments, first, 0, False, reply_to)
+        route.send(context().actor_instance._port, arguments, first, TO_ENDPOINT, False, reply_to)
 
 
 class PlainMethod:

@@ -69,7 +69,9 @@ class Callee:
         if failure is None:
             return SupervisionError(f"{self.title} failed: this client was stopped", self.title)
         node, cause = failure
-        return self.error(Account.of_cause(self.members.chain(self.members.nodes.index(node)), cause))
+        return self.error(
+            Account.of_cause(self.members.chain(self.members.nodes.index(node)), cause)
+        )
 
 
 class Replies(Future[R]):

@@ -14,6 +14,7 @@ import time
 from collections.abc import Awaitable
 
 from danaus import _actor, _settings
+from danaus.actor import _main_thread
 from danaus.actor._errors import ActorError, whereabouts
 from danaus.actor._future import in_thread
 from danaus.actor._proc_mesh import Papers
@@ -58,7 +59,9 @@ def _bootstrap(process: Process, pickled: bytes) -> None:
         if inspect.isawaitable(result):
             asyncio.run(_wait(result))
     except BaseException as error:
-        raise ActorError(error, f"The bootstrap of {process.root} {whereabouts()} failed.") from None
+        raise ActorError(
+            error, f"The bootstrap of {process.root} {whereabouts()} failed."
+        ) from None
 
 
 def main() -> None:
@@ -83,7 +86,10 @@ def main() -> None:
     point = Point(rank, members.extent)
     process = Process(node, papers.controller, papers.procs, point, members.chain(rank))
     process.install()
-    if bootstrap := papers.bootstrap:
-        process.bootstrapped = in_thread(lambda: _bootstrap(process, bootstrap))
-    process.serve()
-    process.stop_all(None)
+
+    def start() -> None:
+        if bootstrap := papers.bootstrap:
+            process.bootstrapped = in_thread(lambda: _bootstrap(process, bootstrap))
+        process.start()
+
+    _main_thread.serve(start)

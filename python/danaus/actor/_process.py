@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from danaus import _actor, _debug_hook, _settings
-from danaus.actor import _context, _logging, _pickling, _stacks  # noqa: F401 (sets the codec)
+from danaus.actor import _context, _logging, _main_thread, _pickling, _stacks  # noqa: F401 (sets the codec)
 from danaus.actor._async_runner import AsyncRunner
 from danaus.actor._context import Context, Identity, Instance
 from danaus.actor._errors import Account, ActorError, MeshFailure, whereabouts
@@ -46,7 +46,7 @@ class Process:
         self.bootstrapped: Future[None] = completed(None)
         self._port = node.root
         self._faults = Faults(self.is_client)
-        self._server: threading.Thread | None = None
+        self._server = threading.Thread(target=self._serve, name="danaus-root", daemon=True)
         self._shutdown: Future[None] | None = None
         identity = Identity(ActorId("root", *self._port.address), "root", rank, None, chain)
         self.root = Instance(identity, procs, self._port, self._fail)
@@ -76,11 +76,19 @@ class Process:
             launcher.flush(timeout)
         flush_printed_lines()
 
-    def serve(self) -> None:
-        """Runs the root until it is asked to stop. Never blocks but to receive."""
-        with suppress(ClosedError):
-            while self._handle(self._port.receive(_actor.ANY, None)):
-                pass
+    def start(self) -> None:
+        self._server.start()
+
+    def _serve(self) -> None:
+        """Runs the root until it is asked to stop. Until then it blocks only to receive."""
+        try:
+            with suppress(ClosedError):
+                while self._handle(self._port.receive(_actor.ANY, None)):
+                    pass
+                self.stop_all(None)
+        finally:
+            if not self.is_client:
+                _main_thread.release()
 
     def _handle(self, message: _actor.Message | None) -> bool:
         if message is None:
@@ -94,8 +102,8 @@ class Process:
             failure = self.root._owned.failure(message)
             if members is None or members.supervised:
                 self._faults.report(failure)
-        elif message.kind == _actor.UNDELIVERED and not self.root._knows_why(message):
-            self._fail(Account.of_event(self.root, repr(self.root._undelivered(message))))
+        elif message.kind == _actor.UNDELIVERED:
+            self.root._undelivered(message, None)
         return message.kind != _actor.STOP
 
     def _fail(self, account: Account) -> None:
@@ -151,13 +159,12 @@ class Process:
             with _lock:
                 if _process is self:
                     _process = _context.root = None
-        if self._server:
-            self._server.join(_SEND_SECONDS)
+        self._server.join(_SEND_SECONDS)
         self._faults.wait(_EXIT_SECONDS)
 
-    def shut_down(self) -> Future[None]:
+    def shut_down(self, timeout: float) -> Future[None]:
         def stop_and_close() -> None:
-            self.stop_all(_settings.seconds("mesh_terminate_timeout"))
+            self.stop_all(timeout)
             self.close()
 
         with _lock:
@@ -172,10 +179,6 @@ class Process:
                 with suppress(TimeoutError):
                     self._shutdown.exception(_EXIT_SECONDS)
         self.close()
-
-    def serve_in_thread(self) -> None:
-        self._server = threading.Thread(target=self.serve, name="danaus-root", daemon=True)
-        self._server.start()
 
 
 _lock = threading.RLock()
@@ -196,7 +199,7 @@ def process() -> Process:
         node = _actor.Node(ascii(os.path.basename(sys.argv[0] if sys.argv else ""))[1:-1])
         client = Process(node, node.id, client_proc(node.id), Point(0, Extent((), ())), "<root>")
         client.install()
-        client.serve_in_thread()
+        client.start()
         return client
 
 
@@ -206,14 +209,17 @@ def ask(nodes: tuple[int, ...], function: Callable[..., Any], *args: Any) -> _ac
     return _actor.Route(nodes, _actor.ROOT_PORT).call(sender, (function, args))
 
 
-def shutdown_context() -> Future[None]:
-    """Stops all that the client owns. A later use of the API starts a new client."""
+def shutdown_context(host_timeout: float | None = None) -> Future[None]:
+    """Stops all that the client owns. A later use of the API starts a new client.
+
+    What has not stopped after `host_timeout` seconds, or `mesh_terminate_timeout`, is killed.
+    """
     client = _process
     if client is None:
         return completed(None)
     if not client.is_client:
         return completed(None, RuntimeError("only the client can call shutdown_context"))
-    return client.shut_down()
+    return client.shut_down(host_timeout or _settings.seconds("mesh_terminate_timeout"))
 
 
 @atexit.register

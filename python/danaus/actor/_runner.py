@@ -242,11 +242,9 @@ class Runner:
         self.fail(failure._account.followed_by(f"Its owner {self._instance} failed too: {verdict}"))
 
     def _undelivered(self, signal: _actor.Message) -> None:
-        message = self._instance._undelivered(signal)
         hook = getattr(self._actor, "_handle_undeliverable_message", None)
         try:
-            if not (hook(message) if hook else self._instance._knows_why(signal)):
-                self.fail(Account.of_event(self._instance, repr(message)))
+            self._instance._undelivered(signal, hook)
         except BaseException as error:
             self._fail_in("_handle_undeliverable_message", error)
 

@@ -37,7 +37,7 @@ class SyncRunner(Runner):
         async def wait() -> Any:
             return await awaitable
 
-        # An `async def __supervise__`, or an async method behind `as_endpoint`.
+        # An async method behind `as_endpoint`.
         return asyncio.run(wait())
 
     async def _serve(self) -> None:

@@ -70,7 +70,8 @@ bool dn_payload_pack(dn_payload *payload, PyObject *header, PyObject *value) {
         return true;
     int budget = PLAIN_ITEMS;
     if (is_plain(value, &budget)) {
-        payload->pickled = PyObject_CallFunction(dn_actor.plain_dumps, "Oi", value, PICKLE_PROTOCOL);
+        payload->pickled =
+            PyObject_CallFunction(dn_actor.plain_dumps, "Oi", value, PICKLE_PROTOCOL);
         if (payload->pickled)
             add_bytes(payload, payload->pickled);
         return payload->pickled != NULL;
@@ -121,7 +122,8 @@ PyType_Spec dn_part_spec = {
     .name = "danaus._actor.Part",
     .basicsize = sizeof(PartObject),
     .flags = DN_INTERNAL_TYPE,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, part_dealloc}, {Py_bf_getbuffer, part_get_buffer}, {0}},
+    .slots =
+        (PyType_Slot[]){{Py_tp_dealloc, part_dealloc}, {Py_bf_getbuffer, part_get_buffer}, {0}},
 };
 
 /* {"buffers": [a memoryview of each part from `first` on]} */

@@ -3,8 +3,9 @@
 
 bool dn_node_check(const NodeObject *node) {
     if (!dn_node_is_ours(node))
-        PyErr_SetString(PyExc_RuntimeError,
-                        "this actor, future or channel belongs to the process that forked this one");
+        PyErr_SetString(
+            PyExc_RuntimeError,
+            "this actor, future or channel belongs to the process that forked this one");
     return dn_node_is_ours(node);
 }
 

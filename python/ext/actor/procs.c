@@ -6,6 +6,7 @@
 
 #include <limits.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/memory.h"
@@ -121,10 +122,10 @@ static danaus_status start_proc(NodeObject *node, const danaus_proc_options *opt
 }
 
 PyObject *dn_procs_start(NodeObject *node, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"listener",    "id",          "name",           "program",
-                            "argv",        "env",         "cwd",            "template_key",
-                            "payload",     "cpus",        "cpu_nodes",      "memory_nodes",
-                            "output_path", "tail_lines",  "forward_output", NULL};
+    static char *names[] = {
+        "listener",    "id",           "name",           "program", "argv",      "env",
+        "cwd",         "template_key", "payload",        "cpus",    "cpu_nodes", "memory_nodes",
+        "output_path", "tail_lines",   "forward_output", NULL};
     danaus_proc_options options = {.size = sizeof options};
     char **argv = NULL, **env = NULL;
     Py_ssize_t payload_size;

@@ -79,8 +79,8 @@ static void route_dealloc(RouteObject *self) {
 static PyObject *route_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     RouteObject *self = (RouteObject *)PyType_GenericAlloc(type, 0);
     PyObject *header = NULL;
-    if (self && !PyArg_ParseTuple(args, "O&K|S", dn_convert_nodes, &self->nodes, &self->port,
-                                  &header))
+    if (self &&
+        !PyArg_ParseTuple(args, "O&K|S", dn_convert_nodes, &self->nodes, &self->port, &header))
         Py_CLEAR(self);
     if (self)
         self->header = Py_XNewRef(header);
@@ -164,8 +164,7 @@ PyType_Spec dn_route_spec = {
     .name = "danaus._actor.Route",
     .basicsize = sizeof(RouteObject),
     .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, route_new},
-                             {Py_tp_dealloc, route_dealloc},
-                             {Py_tp_methods, methods},
-                             {0}},
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_new, route_new}, {Py_tp_dealloc, route_dealloc}, {Py_tp_methods, methods}, {0}},
 };

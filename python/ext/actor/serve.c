@@ -68,14 +68,16 @@ static PyObject *take_exception(void) {
 PyObject *dn_port_serve(PortObject *port, PyObject *args) {
     PyObject *handlers, *enter, *tracer;
     debugger debug;
-    if (!PyArg_ParseTuple(args, "O!OUO!O", &PyDict_Type, &handlers, &enter, &tracer, &PyDict_Type, &debug.sessions, &debug.ended))
+    if (!PyArg_ParseTuple(args, "O!OUO!O", &PyDict_Type, &handlers, &enter, &tracer, &PyDict_Type,
+                          &debug.sessions, &debug.ended))
         return NULL;
     PyObject *message, *previous = NULL;
     while ((message = dn_port_receive(port, DANAUS_ANY, DANAUS_FOREVER)) && message != Py_None) {
         if (PyDict_Contains(PyImport_GetModuleDict(), tracer))
             break;
         PyObject *handler = find_handler(handlers, ((MessageObject *)message)->message);
-        bool entered = handler && (handler == previous || tell(enter, PyTuple_GetItem(handler, HANDLER_CONTEXT)));
+        bool entered = handler && (handler == previous ||
+                                   tell(enter, PyTuple_GetItem(handler, HANDLER_CONTEXT)));
         Py_XDECREF(previous);
         previous = handler;
         if (!entered || !invoke(port, handler, (MessageObject *)message, &debug))
