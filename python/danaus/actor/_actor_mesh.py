@@ -62,8 +62,8 @@ class ActorMesh(MeshTrait, Generic[A]):
         if method is None:
             raise AttributeError(f"the actors have no endpoint {name!r}", name=name, obj=self)
         kind = Endpoint if method.is_endpoint else PlainMethod
-        attribute = vars(self)[name] = kind(self._members, self._shape, name, method)
-        return attribute
+        vars(self)[name] = kind(self._members, self._shape, name, method)
+        return vars(self)[name]
 
     @property
     def initialized(self) -> Future[None]:
