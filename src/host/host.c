@@ -47,6 +47,7 @@ struct danaus_host {
     pid_t agent;
     bool agent_is_child;
     dn_map procs;
+    dn_map others_groups; /* the pids of procs that other processes own, by id */
     uint64_t flushes_asked;
     uint64_t flushes_done;
 };
@@ -114,17 +115,34 @@ static void on_packet(danaus_host *host, const dn_packet *packet) {
         event.name = dn_get_text(&body);
         event.text = dn_get_text(&body);
         emit_unlocked(host, event);
+    } else if (header->kind == DN_GROUP && header->pid) {
+        dn_map_put(&host->others_groups, header->id, (void *)(intptr_t)header->pid);
+    } else if (header->kind == DN_GROUP) {
+        dn_map_remove(&host->others_groups, header->id);
     } else if (header->kind == DN_FLUSHED) {
         host->flushes_done = header->value;
         pthread_cond_broadcast(&host->changed);
     }
 }
 
-/* Whatever is still listed has lost its agent. The kernel kills the procs but not their groups. */
+/* When the agent is killed, the kernel kills the procs but not the rest of their groups. */
+static void kill_groups(danaus_host *host) {
+    void *each;
+    for (size_t cursor = 0; (each = dn_map_next(&host->procs, &cursor));)
+        if (((owned_proc *)each)->pid)
+            kill(-((owned_proc *)each)->pid, SIGKILL);
+    for (size_t cursor = 0; (each = dn_map_next(&host->others_groups, &cursor));)
+        kill(-(pid_t)(intptr_t)each, SIGKILL);
+}
+
+/* Whatever is still listed has lost its agent. */
 static void on_hang_up(danaus_host *host) {
     dn_close_fds(&host->fd, 1);
     int status;
     bool reaped = host->agent_is_child && TEMP_FAILURE_RETRY(waitpid(host->agent, &status, 0)) > 0;
+    if (host->agent_is_child && !(reaped && status == 0))
+        kill_groups(host);
+    dn_map_free(&host->others_groups);
     char *cause = dn_format("was lost with its host agent (pid %d), which %s", host->agent,
                             reaped ? dn_ending_of(status).text : "ended");
     dn_map lost = host->procs;
@@ -134,9 +152,6 @@ static void on_hang_up(danaus_host *host) {
     pthread_cond_broadcast(&host->changed);
 
     owned_proc *proc;
-    for (size_t cursor = 0; (proc = dn_map_next(&lost, &cursor));)
-        if (proc->pid)
-            kill(-proc->pid, SIGKILL);
     for (size_t cursor = 0; (proc = dn_map_next(&lost, &cursor));) {
         emit_unlocked(host, (danaus_proc_event){.kind = DANAUS_PROC_ENDED,
                                                 .id = proc->id,

@@ -32,6 +32,13 @@ static void report_end(client *owner, dn_header header, const dn_ending *ending,
     dn_buffer_free(&body);
 }
 
+/* If we are killed, only the controller is left to kill what the procs have started. */
+static void tell_controller_of_group(const proc *leader, pid_t group) {
+    dn_header header = {.kind = DN_GROUP, .id = leader->spec.id, .pid = group};
+    if (leader->owner != clients_controller())
+        client_send(clients_controller(), header, NULL);
+}
+
 static void conclude(proc *gone, pid_t pid, const dn_ending *ending, const char *cause,
                      const char *other_tail) {
     free(stream_finish(gone->outputs[STDOUT_STREAM]));
@@ -42,6 +49,7 @@ static void conclude(proc *gone, pid_t pid, const dn_ending *ending, const char 
     dn_header header = {.id = gone->spec.id, .pid = pid, .value = gone->stop_requested};
     report_end(gone->owner, header, ending, cause, other_tail ? other_tail : tail);
     free(tail);
+    tell_controller_of_group(gone, 0);
     template_withdraw(gone);
     gone->owner->proc_count--;
     dn_map_remove(&procs, gone->spec.id);
@@ -109,6 +117,7 @@ static danaus_status send_birth(proc *waiting) {
 static void announce(proc *born) {
     dn_close_fds(born->fds, DN_SPAWN_FDS);
     dn_header started = {.kind = DN_STARTED, .id = born->spec.id, .pid = born->process.pid};
+    tell_controller_of_group(born, born->process.pid);
     client_send(born->owner, started, NULL);
     update_subscription(born);
 }
