@@ -83,7 +83,8 @@ DANAUS_API danaus_status danaus_host_spawn(danaus_host *host, const danaus_proc_
  * 0. Asking it to exit is the caller's business. Harmless when it has already ended. */
 DANAUS_API void danaus_host_stop(danaus_host *host, uint64_t id, uint64_t grace_ns);
 
-/* Turns on or off the sending of a forwarding proc's lines to the controller, as events. */
+/* Turns on or off the sending of a forwarding proc's lines to the controller, as events.
+ * It is sure to be in effect after the next danaus_host_flush. */
 DANAUS_API void danaus_host_stream(danaus_host *host, uint64_t id, bool on, uint64_t window_ns);
 
 /* Waits until what procs have written so far has been passed on. */

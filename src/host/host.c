@@ -140,7 +140,8 @@ static void on_hang_up(danaus_host *host) {
     dn_close_fds(&host->fd, 1);
     int status;
     bool reaped = host->agent_is_child && TEMP_FAILURE_RETRY(waitpid(host->agent, &status, 0)) > 0;
-    if (host->agent_is_child && !(reaped && status == 0))
+    bool has_cleaned_up = reaped && (status == 0 || dn_ending_of(status).signal == SIGTERM);
+    if (host->agent_is_child && !has_cleaned_up)
         kill_groups(host);
     dn_map_free(&host->others_groups);
     char *cause = dn_format("was lost with its host agent (pid %d), which %s", host->agent,

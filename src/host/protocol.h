@@ -31,7 +31,7 @@ typedef enum dn_packet_kind {
     DN_LIST,
     /* To a client. */
     DN_STARTED,
-    DN_GROUP, /* to the controller, of another's proc; pid: its group, or 0 once it has ended */
+    DN_GROUP,  /* to the controller, of another's proc; pid: its group, or 0 once it has ended */
     DN_ENDED,  /* value: whether it was requested; body: signal, exit status, cause, tail */
     DN_STDOUT, /* value: the window; body: name, lines */
     DN_STDERR,

@@ -2,8 +2,8 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -45,10 +45,10 @@ static void an_exit_is_told_with_its_status(void **state) {
 }
 
 static void a_death_is_told_with_its_signal_and_last_lines(void **state) {
-    const history *proc = run(
-        *state, (danaus_proc_options){
-                    .argv = SHELL("seq 50000 >&2; printf 'cut\\0off' >&2; kill -s TERM $$"),
-                    .tail_lines = 3});
+    const history *proc =
+        run(*state, (danaus_proc_options){
+                        .argv = SHELL("seq 50000 >&2; printf 'cut\\0off' >&2; kill -s TERM $$"),
+                        .tail_lines = 3});
     assert_string_equal(proc->cause, "was killed by SIGTERM");
     assert_int_equal(proc->signal, SIGTERM);
     assert_int_equal(proc->exit_status, -1);
@@ -130,8 +130,8 @@ static void a_proc_inherits_the_environment_but_no_signals_or_descriptors(void *
     assert_int_equal(read(ends[0], &(char){0}, 1), 0);
     close(ends[0]);
     setenv("SET_LATE", "yes", true);
-    const history *proc = run(
-        test, (danaus_proc_options){.argv = SHELL("cat; echo $SET_LATE >&2; kill -s USR1 $$")});
+    const history *proc =
+        run(test, (danaus_proc_options){.argv = SHELL("cat; echo $SET_LATE >&2; kill -s USR1 $$")});
     assert_string_equal(proc->tail, "yes\n");
     assert_int_equal(proc->signal, SIGUSR1);
 }
@@ -149,8 +149,8 @@ static void a_stop_kills_even_a_frozen_proc(void **state) {
 
 static void a_grace_is_kept_and_then_enforced(void **state) {
     rig *test = *state;
-    uint64_t patient = spawn(
-        test, (danaus_proc_options){.argv = SHELL("until [ -e gate ]; do sleep 0.01; done")});
+    uint64_t patient =
+        spawn(test, (danaus_proc_options){.argv = SHELL("until [ -e gate ]; do sleep 0.01; done")});
     uint64_t stubborn = spawn(test, (danaus_proc_options){.argv = SHELL("exec sleep 600")});
     danaus_host_stop(test->host, patient, DANAUS_FOREVER);
     uint64_t asked_ns = dn_now_ns();
@@ -190,6 +190,7 @@ static void lines_are_streamed_only_while_asked_for(void **state) {
     await_number(test, "before");
     assert_string_equal(streamed(test, id, 0), "");
     danaus_host_stream(test->host, id, true, 5);
+    assert_int_equal(danaus_host_flush(test->host, PATIENCE_NS), DANAUS_OK);
     write_number(path_in(test, "go_before"), 1);
     await_number(test, "parts");
     assert_string_equal(streamed(test, id, 0), "two parts\n");
@@ -231,9 +232,9 @@ static void an_unread_output_holds_up_only_its_proc(void **state) {
     while (write(writer, (char[4096]){0}, 4096) > 0)
         continue;
     close(writer);
-    uint64_t id = spawn(test, (danaus_proc_options){
-                                  .argv = SHELL("echo stuck >&2; echo 1 >said; exec sleep 600"),
-                                  .stderr_path = path});
+    uint64_t id = spawn(
+        test, (danaus_proc_options){.argv = SHELL("echo stuck >&2; echo 1 >said; exec sleep 600"),
+                                    .stderr_path = path});
     await_number(test, "said");
     assert_int_equal(danaus_host_flush(test->host, DN_MILLISECOND), DANAUS_ETIMEDOUT);
     assert_int_equal(run(test, (danaus_proc_options){.argv = SHELL("exit 4")})->exit_status, 4);
