@@ -153,7 +153,8 @@ danaus_status danaus_spawn_actors(danaus_context *self, const danaus_mesh *procs
     free(nodes);
 
     char *chain = dn_format("%s.<%s %s", self->chain, type->name, name);
-    danaus_bytes parts[] = {dn_text_part(type->name), {(void *)argument, size}, dn_text_part(chain)};
+    danaus_bytes parts[] = {
+        dn_text_part(type->name), {(void *)argument, size}, dn_text_part(chain)};
     danaus_envelope envelope = {.nodes = owned->nodes,
                                 .count = count,
                                 .port = made.port,

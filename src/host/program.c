@@ -17,10 +17,9 @@ static void on_proc_event(void *context, const danaus_proc_event *event) {
         return;
     size_t tail_size = strlen(event->tail);
     tail_size -= tail_size && event->tail[tail_size - 1] == '\n';
-    char *text = dn_format("the proc %s (pid %d on %s) %s%s%.*s", event->name, event->pid,
-                           program->hostname, event->text,
-                           tail_size ? "; its last lines of stderr:\n" : "", (int)tail_size,
-                           event->tail);
+    char *text = dn_format(
+        "the proc %s (pid %d on %s) %s%s%.*s", event->name, event->pid, program->hostname,
+        event->text, tail_size ? "; its last lines of stderr:\n" : "", (int)tail_size, event->tail);
     danaus_cause cause = {.kind = event->requested ? DANAUS_CAUSE_STOPPED : DANAUS_CAUSE_DIED,
                           .text = text};
     danaus_proc_ended(program->node, event->id, &cause);

@@ -22,13 +22,16 @@ enum {
 };
 
 typedef enum dn_packet_kind {
+    /* With `danaus ps`, which knows these numbers. */
+    DN_LIST = 0,
+    DN_LISTING = 1, /* value: the owner's pid; body: name, remark */
+    DN_LISTED = 2,
     /* From a client. */
     DN_SPAWN,     /* with dn_spawn_fds; value: how many, since some may be lost on the way */
     DN_STOP,      /* value: the grace */
     DN_STREAM_ON, /* value: the window */
     DN_STREAM_OFF,
     DN_FLUSH, /* value: a ticket */
-    DN_LIST,
     /* To a client. */
     DN_STARTED,
     DN_GROUP,  /* to the controller, of another's proc; pid: its group, or 0 once it has ended */
@@ -36,8 +39,6 @@ typedef enum dn_packet_kind {
     DN_STDOUT, /* value: the window; body: name, lines */
     DN_STDERR,
     DN_FLUSHED, /* value: the ticket */
-    DN_LISTING, /* value: the owner's pid; body: name, remark */
-    DN_LISTED,  /* pid: the controller */
     /* To a started process. */
     DN_BIRTH, /* pid: the agent; body: its address; with dn_spawn_fds */
     DN_BE_TEMPLATE,

@@ -100,7 +100,7 @@ static void on_request(client *from, dn_packet *packet) {
     case DN_LIST:
         procs_list(from);
         templates_list(from);
-        client_send(from, (dn_header){.kind = DN_LISTED, .pid = controller->pid}, NULL);
+        client_send(from, (dn_header){.kind = DN_LISTED}, NULL);
         break;
     default:
         client_dismiss(from);
