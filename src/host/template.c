@@ -25,26 +25,26 @@ static danaus_fork_hooks completed(const danaus_fork_hooks *given) {
  *
  * The go-between borrows our memory, so page tables are copied only once. The C library's own
  * fork does the copying, since a raw clone would skip its handlers and leave its state stale. */
-static pid_t fork_orphan(void) {
-    static volatile pid_t copy;
-    static volatile int error;
-    copy = -1;
-    error = ECHILD;
-    // NOLINTBEGIN(*vfork,*Vfork,bugprone-unsafe-functions): the parent's frame is left intact.
+static pid_t fork_orphan(const int ends[2]) {
+    // NOLINTBEGIN(*vfork,*Vfork,bugprone-unsafe-functions): nothing of ours is overwritten.
     pid_t go_between = vfork();
     if (go_between == 0) {
-        copy = fork();
+        pid_t copy = fork();
         if (copy == 0)
             return 0;
-        error = errno;
-        _exit(0);
+        /* By the socket, since emulators and sanitizers make vfork a plain fork. */
+        pid_t outcome = copy < 0 ? -errno : copy;
+        _exit(write(ends[1], &outcome, sizeof outcome) < 0);
     }
     // NOLINTEND(*vfork,*Vfork,bugprone-unsafe-functions)
     if (go_between < 0)
         return -1;
     TEMP_FAILURE_RETRY(waitpid(go_between, NULL, 0));
-    errno = error;
-    return copy;
+    pid_t outcome;
+    if (read(ends[0], &outcome, sizeof outcome) != sizeof outcome)
+        return -1;
+    errno = outcome < 0 ? -outcome : 0;
+    return outcome < 0 ? -1 : outcome;
 }
 
 /* Returns the new socket to the agent in the spare, and -1 in the template. */
@@ -53,7 +53,7 @@ static int fork_spare(int control, const danaus_fork_hooks *hooks) {
     pid_t spare = -1;
     if (dn_packet_pair(ends)) {
         hooks->before();
-        spare = fork_orphan();
+        spare = fork_orphan(ends);
     }
     if (spare == 0) {
         setpgid(0, 0);

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -97,12 +98,8 @@ static int be_template(const char *what) {
 
 enum { EXIT_ORIGINAL = 10, EXIT_COPY = 11 };
 
-/* ThreadSanitizer keeps a thread in every process, so there each test runs on spares. */
-#ifdef __SANITIZE_THREAD__
-static const bool can_fork = false;
-#else
-static const bool can_fork = true;
-#endif
+/* Some sanitizers keep a thread in every process, which then cannot be forked. */
+static bool can_fork;
 
 /* ---- Tests ---- */
 
@@ -282,6 +279,8 @@ int main(int argc, char **argv) {
         fflush(NULL);
         syscall(SYS_exit_group, status);
     }
+    struct stat tasks;
+    can_fork = stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 3;
     const struct CMUnitTest tests[] = {
         RIG_TEST(many_procs_come_from_one_load),
         RIG_TEST(each_key_and_command_has_its_own_template),
