@@ -220,8 +220,9 @@ void danaus_host_close(danaus_host *host) {
     host->closing = true;
     pthread_cond_broadcast(&host->changed);
     if (host->fd >= 0) {
-        shutdown(host->fd, SHUT_WR);
+        /* First, since a SIGCONT during its exit would hang a leak checker. */
         kill(host->agent, SIGCONT);
+        shutdown(host->fd, SHUT_WR);
     }
     uint64_t deadline_ns = dn_deadline_ns(close_patience_ns);
     while (host->fd >= 0 && wait_for_change(host, deadline_ns))

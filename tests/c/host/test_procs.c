@@ -279,6 +279,7 @@ static void an_agent_out_of_descriptors_fails_procs_and_recovers(void **state) {
             break;
         assert_contains(proc->cause, "oo many open files");
     }
+    prlimit(agent, RLIMIT_NOFILE, &plenty, NULL);
     assert_int_equal(proc->exit_status, 0);
 }
 
