@@ -82,7 +82,9 @@ class Listeners:
     def controllers(self) -> list[int]:
         """This user's. A child that one has forked holds the same socket, and is left out."""
         pids = sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit())
-        ours = [pid for pid in pids if status(pid).get("Uid", "").split()[1:2] == [f"{os.geteuid()}"]]
+        ours = [
+            pid for pid in pids if status(pid).get("Uid", "").split()[1:2] == [f"{os.geteuid()}"]
+        ]
         nodes = {pid: self.nodes_in(pid) for pid in ours}
         return [
             pid

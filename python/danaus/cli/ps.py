@@ -5,9 +5,6 @@ from typing import Annotated
 
 import typer
 
-from danaus._ps import procfs, tree
-from danaus._ps import stacks as python_stacks
-from danaus._ps.survey import survey
 from danaus.errors import UsageError
 
 
@@ -21,6 +18,9 @@ def command(
     timeout: Annotated[float, typer.Option(help="Seconds to wait for answers.")] = 3.0,
 ) -> None:
     """Show a running program's supervision tree, with each actor's endpoint and queue."""
+    from danaus._ps import procfs, survey, tree
+    from danaus._ps import stacks as python_stacks
+
     if not 0 < timeout < math.inf:
         raise UsageError(f"--timeout is {timeout}, but must be a positive number of seconds")
     listeners = procfs.Listeners()
@@ -30,7 +30,7 @@ def command(
     if not controllers:
         print("No Danaus program of yours is running.")
     for controller in controllers:
-        program = survey(controller, listeners, timeout)
+        program = survey.survey(controller, listeners, timeout)
         print(tree.draw(program), end="\n\n", flush=True)
         if stacks:
             print(python_stacks.draw(program, timeout), end="\n\n", flush=True)

@@ -6,9 +6,9 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from waiting import PATIENCE, wait_until
 
 from danaus.actor import _logs
+from waiting import PATIENCE, wait_until
 
 HOUR = 3600 * 10**9
 

@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 import pytest
-from waiting import PATIENCE, wait_until
 
 from danaus._ps import procfs
+from waiting import PATIENCE, wait_until
 
 PROGRAM = """
 import ctypes, json, os, sys
