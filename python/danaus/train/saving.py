@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.storage import WriteResult
 
 from danaus.train import checkpoints
 from danaus.train.checkpoints import SaveError
@@ -108,14 +109,19 @@ class _DraftWriter(dcp.FileSystemWriter):
             self._held.enter_context(checkpoints.drafting(self._draft))
         return super().prepare_local_plan(plan)
 
+    def write_data(
+        self, plan: dcp.SavePlan, planner: dcp.SavePlanner
+    ) -> torch.futures.Future[list[WriteResult]]:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch hides a full disk behind an error about its file format.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
 
 def _cause(error: BaseException) -> str:
-    """The system's own words, which torch wraps in errors about its file format."""
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    link: BaseException | None = error
-    while link is not None:
-        if isinstance(link, OSError) and link.strerror:
-            return link.strerror
-        link = link.__context__
-    return str(error)
+    return getattr(error, "strerror", None) or str(error)

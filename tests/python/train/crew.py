@@ -7,12 +7,11 @@ import socket
 import traceback
 from dataclasses import dataclass, field
 
-from waiting import PATIENCE
-
 from danaus._quorum import Lighthouse
 from danaus.replicas import Seat
 from danaus.train import template
 from danaus.train.preparation import prepared
+from waiting import PATIENCE
 
 SMALL = {"batch_size": 2, "seq_len": 16}
 TEXT = "".join(f"{number} and {number % 7} make {number + number % 7}.\n" for number in range(400))
@@ -97,8 +96,10 @@ def _start(stack, function, *arguments):
 def _trainer(pipe, settings, seat, store, environment, rig):
     import torch
 
+    import danaus.train.export
     from danaus.train.trainer import Trainer
 
+    danaus.train.export._SAMPLE_TOKENS = 32
     os.environ.update(environment)
     torch.set_num_threads(1)
     seat = Seat(**seat, store_fd=store.detach() if seat["rank"] == 0 else None)

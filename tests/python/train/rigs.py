@@ -1,18 +1,22 @@
 """What tests do to a trainer's process before it starts."""
 
+import math
 import os
 import resource
 import signal
 
 from danaus.replicas import faults
-from danaus.train import checkpoints
+from danaus.train import checkpoints, model, saving
+from danaus.train.data import Data
+from danaus.train.presets import PRESETS, Preset
+
+TOY = Preset(4, 1, 2, 1, 4, 256, batch_size=2, seq_len=16, lr=1e-2)
+POISON = 3
 
 
 def fill_the_disk(seat):
     """The last rank can write no file as large as its part of a checkpoint."""
     if seat.rank == seat.ranks - 1:
-        from danaus.train import saving
-
         save = saving.dcp.save
 
         def limited(*arguments, **keywords):
@@ -33,3 +37,20 @@ def die_while_saving(seat):
 
 def spoil_a_gradient(seat):
     faults.arm("nan")
+
+
+def poison_a_microbatch(seat):
+    """It gives NaN in the last rank of any replica."""
+    microbatch, loss, numbers = Data.microbatch, model.loss, []
+
+    def remembering(self, number, *share):
+        numbers.append(number)
+        return microbatch(self, number, *share)
+
+    if seat.rank == seat.ranks - 1:
+        Data.microbatch = remembering
+        model.loss = lambda *inputs: loss(*inputs) * (math.nan if numbers[-1:] == [POISON] else 1)
+
+
+def add_the_toy_model(seat):
+    PRESETS["toy"] = TOY

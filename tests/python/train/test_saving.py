@@ -1,10 +1,13 @@
 """Checkpoints that real trainers write and read."""
 
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
 from danaus.train import checkpoints
+from danaus.train.presets import PRESETS
 from train import crew, rigs
 
 EXACT = {"exact": True, "microbatches": 3, "steps": 5}
@@ -78,3 +81,12 @@ def test_a_kill_in_the_middle_of_a_save_loses_nothing_whole(tmp_path):
     assert sorted(os.listdir(out / "checkpoints")) == [".step-00000002.0-1", "step-00000001"]
     assert batches(crew.train(out, resume=True)) == [1]
     assert sorted(os.listdir(out / "checkpoints")) == ["step-00000001", "step-00000002"]
+
+
+def test_a_run_in_format_1_can_be_resumed(tmp_path, monkeypatch):
+    """The sample is a toy model on two procs, stopped after 4 of its 6 steps of DiLoCo."""
+    monkeypatch.setitem(PRESETS, "toy", rigs.TOY)
+    out = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+    outcome = crew.train(out, resume=True, procs=1, rig=rigs.add_the_toy_model)
+    assert batches(outcome) == [4, 5]
+    assert outcome.export.eval_loss == pytest.approx(5.3543, rel=1e-3)
