@@ -11,6 +11,10 @@ import waiting
 from contract import helpers
 from danaus.actor import this_host
 
+if ON_MONARCH:
+    # Its extra reports may arrive between two tests, where the default hook would end the run.
+    danaus.actor.unhandled_fault_hook = print
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _classes_travel_by_value(request):

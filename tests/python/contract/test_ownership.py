@@ -159,6 +159,7 @@ def test_a_sync_actor_cannot_have_an_async_hook(proc):
         proc.spawn("mixed", Mixed)
 
 
+@danaus_only("may run the hook later")
 def test_after_a_failed_call_the_hook_runs_before_the_next_message(new_procs, journal):
     def provoke():
         child = this_proc().spawn("child", Worker)

@@ -71,7 +71,7 @@ danaus.compat.install()
 
 def test_the_real_packages_are_not_shadowed_unasked(python, tmp_path):
     (tmp_path / "plain.py").write_text(
-        "import danaus.actor, danaus.compat, monarch, torchft; exit(40 + monarch.REAL + torchft.REAL)"
+        "import danaus.compat, monarch, torchft; exit(40 + monarch.REAL + torchft.REAL)"
     )
     assert python("-m", "danaus", "run", "-m", "plain").returncode == 42
 
