@@ -138,10 +138,12 @@ def test_an_accumulator_can_be_reused(workers):
     assert total.accumulate(int, "1").get() == 104
 
 
-def test_the_types_take_subscripts():
+def test_the_types_take_subscripts_and_a_once_port_carries_one_message():
     assert None not in (Port[int], PortReceiver[int], Endpoint[[int], int])
     port, receiver = Channel[int].open(once=True)
     port.send(7)
+    with pytest.raises(RuntimeError):
+        port.send(8)
     assert receiver.recv().get() == 7
 
 

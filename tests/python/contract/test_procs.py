@@ -202,6 +202,14 @@ def test_stopping_actors_drains_their_queues_and_spares_the_rest(proc, journal, 
     assert other.run.call_one(int).get() == 0
 
 
+def test_only_the_mesh_that_spawn_returned_can_stop_actors_and_may_do_so_twice(procs):
+    actors = procs.spawn("actors", Worker)
+    with pytest.raises(NotImplementedError):
+        actors.slice(rows=0).stop().get()
+    actors.stop().get()
+    actors.stop().get()
+
+
 def test_a_call_to_a_stopped_actor_says_so(proc):
     worker = proc.spawn("worker", Worker)
     worker.stop().get()
