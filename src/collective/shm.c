@@ -46,7 +46,7 @@ typedef struct shm {
 } shm;
 
 #define EACH_MEMBER(member, set)                                                                   \
-    for (uint64_t left = (set), member; left && (member = __builtin_ctzll(left), true);            \
+    for (uint64_t left = (set), member; left && ((member) = __builtin_ctzll(left), true);          \
          left &= left - 1)
 
 static shm *shm_of(dn_transport *transport) {
