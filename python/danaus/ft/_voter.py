@@ -1,0 +1,133 @@
+"""A member that keeps torchft's rules and counters, whichever loop does the voting."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from danaus.ft.member import Decision, HealReport, Member, Outcome, Step
+
+_quorums = logging.getLogger("torchft_quorums")
+_commits = logging.getLogger("torchft_commits")
+_errors = logging.getLogger("torchft_errors")
+_heals = logging.getLogger("danaus.ft.heals")
+
+# Between the attempts of a quorum that is too small to commit.
+_PAUSE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Rules:
+    min_replicas: int
+    has_spares: bool
+    max_retries: int | None
+
+
+class Voter(Member):
+    def __init__(self, lighthouse: str | None, rules: Rules, **options: Any) -> None:
+        super().__init__(lighthouse, rejoin=True, on_heal=self._note_heal, **options)
+        self._rules = rules
+        self._failures = 0
+        self.counters = {"step": 0, "batches_committed": 0}
+        self.heals = 0
+        self.error: Exception | None = None
+        """Spoils the next vote."""
+        self.latest: Step | None = None
+        self.participants = 0
+        self.place: int | None = None
+        """Among the participants. Like their number, it lasts until the next step is opened."""
+        self.register("torchft", self.counters.update, self.counters.copy)
+
+    def join(self, *arguments: Any, **options: Any) -> None:
+        super().join(*arguments, **{"step": self.counters["step"]} | options)
+
+    def refresh(self) -> Step | None:
+        return self._note(super().refresh())
+
+    def refresh_together(self) -> Step | None:
+        """Gives all ranks of the replica the same step. In different epochs, one could wait for a
+        peer that waits, in a collective of its own replica, for the peer of another."""
+        while True:
+            step = self.refresh()
+            epoch = step.epoch if step else 0
+            highest, lowest = self._siblings.highest(epoch, -epoch)
+            if highest == -lowest:
+                return step
+
+    def vote(self, *, reject: bool = False, **ballot: Any) -> Decision:
+        participants = self.participants
+        too_few = self.latest is not None and len(self.latest.replicas) < self._rules.min_replicas
+        if too_few:
+            time.sleep(_PAUSE_SECONDS)
+        reject, self.error = reject or too_few or self.error is not None, None
+        decision = super().vote(reject=reject, **ballot)
+        self._log(_commits, commit_result=decision.commit is not None)
+        if decision.commit:
+            self.counters["step"] += 1
+            self.counters["batches_committed"] += participants
+            self._failures = 0
+        elif decision.outcome is Outcome.REJECT:
+            self._failures += 1
+            if self._rules.max_retries is not None and self._failures > self._rules.max_retries:
+                raise RuntimeError(
+                    f"{self._failures} commits in a row have failed, and max_retries is"
+                    f" {self._rules.max_retries}"
+                )
+        return decision
+
+    def spoil(self, error: Exception) -> None:
+        self.error = error
+        self._log(_errors, error=str(error))
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Waiting for peers is no hang."""
+        self._link.progress("waiting")
+        try:
+            yield
+        finally:
+            self.progress()
+
+    @contextmanager
+    def patience(self, timeout: timedelta | None) -> Iterator[None]:
+        usual = self._quorum_timeout
+        if timeout is not None:
+            self._quorum_timeout = timeout.total_seconds()
+        try:
+            yield
+        finally:
+            self._quorum_timeout = usual
+
+    def _note(self, step: Step | None) -> Step | None:
+        if step is None or self._plan is None:
+            return step
+        replicas = [peer.replica for peer in self._plan.members if peer.contributing]
+        if self._rules.has_spares:
+            del replicas[self._rules.min_replicas :]
+        own = step.replicas[step.index]
+        self.participants = len(replicas)
+        self.place = replicas.index(own) if own in replicas else None
+        before, self.latest = self.latest, step
+        if before is None or before.quorum_id != step.quorum_id:
+            self._log(_quorums)
+        return step
+
+    def _note_heal(self, report: HealReport) -> None:
+        self.heals += 1
+        if self.rank == 0:
+            _heals.info("healed from replicas %s", report.donors, extra={"heal": report})
+
+    def _log(self, logger: logging.Logger, **more: Any) -> None:
+        if logger.isEnabledFor(logging.INFO):
+            facts = {
+                "job_id": os.environ.get("JOB_ID", "unknown"),
+                "replica_id": self._name,
+                "rank": self.rank,
+                "quorum_id": self.latest.quorum_id if self.latest else 0,
+                "step": self.counters["step"],
+            }
+            logger.info("%s", facts | more, extra=facts | more)
