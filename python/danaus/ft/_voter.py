@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,9 +15,6 @@ _commits = logging.getLogger("torchft_commits")
 _errors = logging.getLogger("torchft_errors")
 _heals = logging.getLogger("danaus.ft.heals")
 
-# Between the attempts of a quorum that is too small to commit.
-_PAUSE_SECONDS = 0.05
-
 
 @dataclass(frozen=True)
 class Rules:
@@ -29,7 +25,13 @@ class Rules:
 
 class Voter(Member):
     def __init__(self, lighthouse: str | None, rules: Rules, **options: Any) -> None:
-        super().__init__(lighthouse, rejoin=True, on_heal=self._note_heal, **options)
+        super().__init__(
+            lighthouse,
+            min_replicas=rules.min_replicas,
+            rejoin=True,
+            on_heal=self._note_heal,
+            **options,
+        )
         self._rules = rules
         self._failures = 0
         self.counters = {"step": 0, "batches_committed": 0}
@@ -37,6 +39,7 @@ class Voter(Member):
         self.error: Exception | None = None
         """Spoils the next vote."""
         self.latest: Step | None = None
+        self._drawn: Step | None = None
         self.participants = 0
         self.place: int | None = None
         """Among the participants. Like their number, it lasts until the next step is opened."""
@@ -44,6 +47,11 @@ class Voter(Member):
 
     def join(self, *arguments: Any, **options: Any) -> None:
         super().join(*arguments, **{"step": self.counters["step"]} | options)
+
+    def begin(self, timeout: float | None = None) -> Step | None:
+        """A Manager only refreshes, so this is the step whose data a sampler has drawn."""
+        self._drawn = super().begin(timeout)
+        return self._drawn
 
     def refresh(self) -> Step | None:
         return self._note(super().refresh())
@@ -60,10 +68,7 @@ class Voter(Member):
 
     def vote(self, *, reject: bool = False, **ballot: Any) -> Decision:
         participants = self.participants
-        too_few = self.latest is not None and len(self.latest.replicas) < self._rules.min_replicas
-        if too_few:
-            time.sleep(_PAUSE_SECONDS)
-        reject, self.error = reject or too_few or self.error is not None, None
+        reject, self.error = reject or self.error is not None or self._data_changed(), None
         decision = super().vote(reject=reject, **ballot)
         self._log(_commits, commit_result=decision.commit is not None)
         if decision.commit:
@@ -102,15 +107,17 @@ class Voter(Member):
         finally:
             self._quorum_timeout = usual
 
+    def _data_changed(self) -> bool:
+        """Whether a commit would count microbatches that were dealt after the draw (Q5)."""
+        drawn, now = self._drawn, self._step
+        return bool(now and now.batches and (not drawn or drawn.batches != now.batches))
+
     def _note(self, step: Step | None) -> Step | None:
-        if step is None or self._plan is None:
-            return step
-        replicas = [peer.replica for peer in self._plan.members if peer.contributing]
-        if self._rules.has_spares:
-            del replicas[self._rules.min_replicas :]
-        own = step.replicas[step.index]
-        self.participants = len(replicas)
-        self.place = replicas.index(own) if own in replicas else None
+        if step is None:
+            return None
+        chosen = step.contributors[: self._rules.min_replicas if self._rules.has_spares else None]
+        self.participants = len(chosen)
+        self.place = chosen.index(step.index) if step.index in chosen else None
         before, self.latest = self.latest, step
         if before is None or before.quorum_id != step.quorum_id:
             self._log(_quorums)

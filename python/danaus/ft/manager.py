@@ -19,7 +19,7 @@ from danaus.ft._voter import Rules, Voter
 from danaus.ft._work import Work
 from danaus.ft.checkpointing import CheckpointTransport
 from danaus.ft.futures import future_timeout
-from danaus.ft.member import Outcome, Step
+from danaus.ft.member import Member, Outcome, Step
 from danaus.ft.process_group import ProcessGroup
 
 _T = TypeVar("_T")
@@ -140,6 +140,11 @@ class Manager:
         if load_state_dict and state_dict:
             self.register_state_dict_fn("default", load_state_dict, state_dict)
 
+    @property
+    def member(self) -> Member:
+        """For a `LedgerSampler`, and for `busy` around a long pause. Not in torchft."""
+        return self._voter
+
     def register_state_dict_fn(
         self, key: str, load_state_dict: Callable[[_T], object], state_dict: Callable[[], _T]
     ) -> None:
@@ -197,7 +202,10 @@ class Manager:
             raise AssertionError("there is no quorum to wait for: call start_quorum first")
 
     def allreduce(
-        self, tensor: torch.Tensor, should_quantize: bool = False, reduce_op: Any = dist.ReduceOp.AVG
+        self,
+        tensor: torch.Tensor,
+        should_quantize: bool = False,
+        reduce_op: Any = dist.ReduceOp.AVG,
     ) -> dist.Work:
         """Reduces `tensor` over the participants, in place once the work is waited for.
 

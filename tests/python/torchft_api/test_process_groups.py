@@ -1,10 +1,8 @@
 """The process groups on their own, configured through a store, with a thread for each member."""
 
-import itertools
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -20,24 +18,6 @@ from waiting import PATIENCE
 
 LONG = timedelta(seconds=PATIENCE)
 SHORT = timedelta(milliseconds=10)
-
-
-@pytest.fixture
-def configure():
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    prefixes, configured = itertools.count(), []
-
-    def run(groups):
-        address = f"127.0.0.1:{store.port}/{next(prefixes)}"
-        with ThreadPoolExecutor(len(groups)) as pool:
-            ranks = range(len(groups))
-            list(pool.map(lambda r: groups[r].configure(address, str(r), r, len(groups)), ranks))
-        configured.extend(groups)
-        return groups
-
-    yield run
-    for group in configured:
-        group.shutdown()
 
 
 @pytest.fixture
