@@ -78,7 +78,11 @@ class Settings:
         preset = _preset(flags.get("model", cls.model))
         procs = max(flags.get("procs", cls.procs), 1)
         batch_size = math.ceil(preset.batch_size / procs) * procs
-        defaults = {"batch_size": batch_size, "seq_len": preset.seq_len, "lr": preset.lr}
+        defaults: dict[str, Any] = {
+            "batch_size": batch_size,
+            "seq_len": preset.seq_len,
+            "lr": preset.lr,
+        }
         return cls(out=out.absolute(), **(defaults | flags))
 
     @property

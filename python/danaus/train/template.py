@@ -10,10 +10,8 @@ PRELOAD = ("danaus.train.warm",)
 
 def environment(settings: Settings) -> dict[str, str]:
     """Variables that libraries read when they load."""
-    threads = str(_threads(settings))
     return {
-        "OMP_NUM_THREADS": threads,
-        "MKL_NUM_THREADS": threads,
+        "OMP_NUM_THREADS": str(threads(settings)),
         # numpy would start threads at import, and a template must have none.
         "OPENBLAS_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -21,7 +19,8 @@ def environment(settings: Settings) -> dict[str, str]:
     }
 
 
-def _threads(settings: Settings) -> int:
+def threads(settings: Settings) -> int:
+    """For each trainer's kernels."""
     # A kernel's order of addition follows its thread count, so that must not follow the machine.
     if settings.exact:
         return 1

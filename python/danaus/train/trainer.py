@@ -11,7 +11,7 @@ from danaus.ft.deferred import DataParallel
 from danaus.ft.member import Commit, HealReport, Member
 from danaus.ft.rounds import DiLoCo, LocalSGD
 from danaus.replicas import Seat, faults
-from danaus.train import checkpoints, export, model, saving
+from danaus.train import checkpoints, export, model, saving, template
 from danaus.train.data import Data
 from danaus.train.optimizer import Optimizer
 from danaus.train.ranks import Ranks, sharded_like
@@ -26,6 +26,7 @@ class Trainer:
         self, settings: Settings, seat: Seat, report: Callable[[dict[str, Any]], None]
     ) -> None:
         self._settings, self._seat, self._send = settings, seat, report
+        torch.set_num_threads(template.threads(settings))
         self._ranks = Ranks.connect(seat)
         # Connecting first lets the donors prepare while the model is built.
         self._member = Member(
@@ -138,6 +139,7 @@ class Trainer:
             yield from iter(lambda: sync.step(self._forward), None)
             return
         while (inner := sync.begin()) is not None:
+            assert inner.batch is not None
             loss, tokens = self._forward(inner.batch)
             loss.backward()
             finite = self._optimizer.update(inner.step)

@@ -28,15 +28,9 @@ def _take_a_step() -> None:
         optimizer.update(0)
 
 
-def _warm() -> None:
-    threads = torch.get_num_threads()
-    # No fork survives OpenMP's threads either.
-    torch.set_num_threads(1)
-    _take_a_step()
-    torch.set_num_threads(threads)
-    # Otherwise each trainer's collector would write to, and so copy, every page of objects.
-    gc.collect()
-    gc.freeze()
-
-
-_warm()
+# No fork survives OpenMP's threads either. Each trainer sets its own count.
+torch.set_num_threads(1)
+_take_a_step()
+# Otherwise each trainer's collector would write to, and so copy, every page of objects.
+gc.collect()
+gc.freeze()

@@ -53,7 +53,10 @@ def train(out, *, rig=None, stop_at=None, may_fail=False, **flags):
             key_file=str(key),
         )
         stack.callback(lighthouse.close)
-        environment = template.environment(settings) | {"DANAUS_KEY_FILE": str(key)}
+        environment = template.environment(settings) | {
+            "DANAUS_KEY_FILE": str(key),
+            "OMP_NUM_THREADS": "1",
+        }
         pipes = []
         for replica in range(settings.replicas):
             store = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -94,14 +97,11 @@ def _start(stack, function, *arguments):
 
 
 def _trainer(pipe, settings, seat, store, environment, rig):
-    import torch
-
     import danaus.train.export
     from danaus.train.trainer import Trainer
 
     danaus.train.export._SAMPLE_TOKENS = 32
     os.environ.update(environment)
-    torch.set_num_threads(1)
     seat = Seat(**seat, store_fd=store.detach() if seat["rank"] == 0 else None)
     result, export, error, events = None, None, None, []
     try:
