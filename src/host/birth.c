@@ -77,7 +77,6 @@ int dn_template_control(void) {
 }
 
 void dn_become_proc(int control, dn_packet *birth) {
-    dn_die_with_agent((pid_t)birth->header.pid);
     if (record_birth(birth) || dn_spec_apply(&self.spec))
         dn_refuse_to_start(control);
     dup2(birth->fds[DN_FD_STDOUT], STDOUT_FILENO);

@@ -84,11 +84,14 @@ static danaus_status start_proc(danaus_context *self, const danaus_mesh *procs, 
                                    .payload_size = sizeof program->controller,
                                    .listener = &listener};
     status = danaus_proc_adopt(self->port, id, procs->id, (uint32_t)owned->count);
-    if (!status && (status = danaus_host_spawn(program->host, &options)))
-        danaus_proc_ended(program->node, id,
-                          &(danaus_cause){.kind = DANAUS_CAUSE_STOPPED, .text = "never started"});
-    if (!status)
-        owned->nodes[owned->count++] = id;
+    if (!status) {
+        status = danaus_host_spawn(program->host, &options);
+        danaus_cause unborn = {.kind = DANAUS_CAUSE_STOPPED, .text = "it never started"};
+        if (status)
+            danaus_proc_ended(program->node, id, &unborn);
+        else
+            owned->nodes[owned->count++] = id;
+    }
     free(name);
     close(listener);
     return status;
@@ -98,8 +101,10 @@ static danaus_status stop_members(danaus_context *self, const danaus_mesh *mesh)
     owned_mesh *owned = dn_map_remove(&self->meshes, mesh->id);
     danaus_status status = DANAUS_OK;
     danaus_call *call;
-    if (owned->count && !(status = danaus_stop(self->program->node, owned->nodes, owned->count,
-                                               mesh->port, "stopped by its owner", &call)))
+    if (owned->count)
+        status = danaus_stop(self->program->node, owned->nodes, owned->count, mesh->port,
+                             "stopped by its owner", &call);
+    if (owned->count && !status)
         status = await_and_free(call);
     free_mesh(owned);
     return status;

@@ -55,7 +55,7 @@ static danaus_status check_descriptors(int control, dn_open_files *files) {
     if (!list)
         return dn_fail_errno("its descriptors cannot be listed");
     danaus_status status = DANAUS_OK;
-    for (struct dirent *entry; !status && (entry = readdir(list));) {
+    for (struct dirent *entry = readdir(list); entry && !status; entry = readdir(list)) {
         int fd = (int)strtol(entry->d_name, NULL, 10);
         if (fd > STDERR_FILENO && fd != control && fd != dirfd(list))
             status = check_descriptor(fd, files);

@@ -93,13 +93,14 @@ static void on_packet(danaus_host *host, const dn_packet *packet) {
     const dn_header *header = &packet->header;
     dn_reader body = dn_reader_of(packet->body, packet->body_size);
     danaus_proc_event event = {.id = header->id, .pid = (int)header->pid, .exit_status = -1};
-    owned_proc *proc;
-    if (header->kind == DN_STARTED && (proc = dn_map_get(&host->procs, header->id))) {
+    owned_proc *proc = dn_map_get(&host->procs, header->id);
+    if (header->kind == DN_STARTED && proc) {
         proc->pid = event.pid;
         event.kind = DANAUS_PROC_STARTED;
         event.name = proc->name;
         emit_unlocked(host, event);
-    } else if (header->kind == DN_ENDED && (proc = dn_map_remove(&host->procs, header->id))) {
+    } else if (header->kind == DN_ENDED && proc) {
+        dn_map_remove(&host->procs, header->id);
         event.kind = DANAUS_PROC_ENDED;
         event.name = proc->name;
         event.requested = header->value || proc->stop_requested;
@@ -197,8 +198,9 @@ static danaus_status reach_agent(danaus_host *host) {
     if (host->fd >= 0)
         return DANAUS_OK;
     danaus_status status = DANAUS_OK;
-    if (!host->has_thread &&
-        (status = dn_thread_start(&host->thread, "danaus-host", run_thread, host)))
+    if (!host->has_thread)
+        status = dn_thread_start(&host->thread, "danaus-host", run_thread, host);
+    if (status)
         return status;
     host->has_thread = true;
     const char *address = dn_agent_address();

@@ -42,7 +42,7 @@ static pid_t fork_orphan(const int ends[2]) {
     TEMP_FAILURE_RETRY(waitpid(go_between, NULL, 0));
     pid_t outcome;
     if (read(ends[0], &outcome, sizeof outcome) != sizeof outcome)
-        return -1;
+        outcome = -ECANCELED;
     errno = outcome < 0 ? -outcome : 0;
     return outcome < 0 ? -1 : outcome;
 }
@@ -101,6 +101,8 @@ danaus_status danaus_template_serve(const danaus_fork_hooks *hooks) {
             dn_reopen_files(&files);
         }
     }
+    if (is_copy)
+        dn_die_with_agent((pid_t)packet->header.pid);
     dn_become_proc(control, packet);
     free(packet);
     free(files.fds);

@@ -12,7 +12,7 @@ enum {
     TEMPLATES_KEPT = 8,
     SPARES_KEPT = 2,      /* of a command that cannot be forked */
     FORKS_IN_FLIGHT = 32, /* far fewer than a socket holds */
-    DEATHS_TOLERATED = 1, /* of a loaded template, with no fork in between */
+    DEATHS_TOLERATED = 2, /* in a row, of a loaded template or of its new copies */
 };
 
 typedef struct template template;
@@ -116,8 +116,10 @@ static void fail_waiting(template *family, const char *reason, const char *tail)
 }
 
 static void hand_out_spares(template *family) {
-    standby *spare;
-    while (family->waiting_count && (spare = find_standby(family, SPARE))) {
+    while (family->waiting_count) {
+        standby *spare = find_standby(family, SPARE);
+        if (!spare)
+            return;
         loop_watch(&spare->control, 0);
         int control = spare->control.fd;
         spare->control.fd = -1;
@@ -158,16 +160,20 @@ static void supply(template *family) {
 static void take_forked(standby *parent, dn_packet *packet) {
     template *family = parent->family;
     parent->forks_owed--;
-    family->deaths = 0;
     if (packet->fd_count != 1) {
         fail_waiting(family, "the host agent has too many open files", "");
         return;
     }
     standby *spare = add_standby(family, packet->fds[0]);
     spare->state = SPARE;
+    if (family->waiting_count && child_adopt(&spare->process, (pid_t)packet->header.pid)) {
+        family->deaths = 0;
+        return;
+    }
     /* One that is not needed exits when its socket closes. */
-    if (!family->waiting_count || !child_adopt(&spare->process, (pid_t)packet->header.pid))
-        remove_standby(spare);
+    remove_standby(spare);
+    if (family->waiting_count && ++family->deaths > DEATHS_TOLERATED)
+        fail_waiting(family, "the copies of its template die as they are forked", "");
 }
 
 static bool read_report(standby *from) {
@@ -220,8 +226,9 @@ static void on_end(child *process, pid_t pid, const dn_ending *ending) {
     template *family = gone->family;
     while (gone->control.fd >= 0 && read_report(gone))
         continue;
-    bool is_fatal = gone->state == LOADING || gone->last_words ||
-                    (gone->forks_owed && ++family->deaths > DEATHS_TOLERATED);
+    bool is_fatal =
+        gone->state == LOADING || gone->last_words ||
+        (gone->state == FORKING && family->waiting_count && ++family->deaths > DEATHS_TOLERATED);
     char *reason = gone->last_words ? dn_strdup(gone->last_words)
                                     : dn_format("its template (pid %d) %s", pid, ending->text);
     char *tail = stream_finish(gone->outputs[1]);

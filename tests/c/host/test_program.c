@@ -115,7 +115,7 @@ static const danaus_actor_type worker_type = {
 /* ---- Tests ---- */
 
 static const danaus_actor_type *const types[] = {&worker_type, NULL};
-static char **arguments;
+static char *const arguments[] = {"test", "as a proc", NULL};
 static danaus_context *root;
 
 static void end_program(int status) {
@@ -309,7 +309,7 @@ static void misuse_is_refused(void **state) {
 }
 
 int main(int argc, char **argv) {
-    arguments = (char *[]){argv[0], "as a proc", NULL};
+    (void)argv;
     if (argc > 1)
         return (int)danaus_program_start(arguments, types, &root);
     const struct CMUnitTest tests[] = {

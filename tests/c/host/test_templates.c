@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,7 +15,7 @@
 
 static int forks_begun, forks_done, mendings;
 static pthread_t pool;
-static pthread_mutex_t pool_gate = PTHREAD_MUTEX_INITIALIZER;
+static sem_t pool_gate;
 static bool pool_runs;
 
 static void count_before(void) {
@@ -30,22 +31,25 @@ static void count_in_child(void) {
 }
 
 static void *run_pool(void *unused) {
-    pthread_mutex_lock(&pool_gate);
-    pthread_mutex_unlock(&pool_gate);
+    sem_wait(&pool_gate);
     return unused;
 }
 
 static void start_pool(void) {
-    pthread_mutex_lock(&pool_gate);
+    sem_init(&pool_gate, 0, 0);
     pool_runs = pthread_create(&pool, NULL, run_pool, NULL) == 0;
 }
 
 static void stop_pool(void) {
     if (pool_runs) {
-        pthread_mutex_unlock(&pool_gate);
+        sem_post(&pool_gate);
         pthread_join(pool, NULL);
     }
     pool_runs = false;
+}
+
+static void die(void) {
+    kill(getpid(), SIGKILL);
 }
 
 static int load(const char *what) {
@@ -56,6 +60,10 @@ static int load(const char *what) {
         fputs("no module named llama\n", stderr);
         _exit(3);
     }
+    if (strcmp(what, "dies in fork") == 0)
+        pthread_atfork(die, NULL, NULL);
+    if (strcmp(what, "copies die") == 0)
+        pthread_atfork(NULL, NULL, die);
     if (strcmp(what, "pool") == 0)
         pthread_atfork(stop_pool, NULL, NULL);
     if (strcmp(what, "pool") == 0 || strcmp(what, "thread") == 0)
@@ -67,9 +75,9 @@ static int load(const char *what) {
 static int be_template(const char *what) {
     pid_t loader = getpid();
     int file = load(what);
-    if (danaus_proc_birth() ||
+    if (file < 0 || danaus_proc_birth() ||
         danaus_template_serve(&(danaus_fork_hooks){count_before, count_in_parent, count_in_child}))
-        return 1;
+        return 4;
     const danaus_birth *birth = danaus_proc_birth();
     const char *task = birth->payload_size ? birth->payload : "";
     if (strcmp(task, "describe") == 0) {
@@ -238,6 +246,26 @@ static void a_template_that_cannot_load_fails_its_procs(void **state) {
     assert_true(status_of(test, "broken", "", "") >= EXIT_ORIGINAL);
 }
 
+static void forks_that_keep_failing_end_in_an_account(void **state) {
+    require_forks();
+    const history *proc = await_end(*state, spawn_from(*state, "dies in fork", "", ""));
+    assert_contains(proc->cause, "could not be started: cannot fork");
+    proc = await_end(*state, spawn_from(*state, "copies die", "", ""));
+    assert_true(proc->signal == SIGKILL || strstr(proc->cause, "die as they are forked"));
+}
+
+static void a_template_may_run_under_a_wrapper(void **state) {
+    const char *const kinds[] = {"plain", "device"};
+    for (size_t i = 0; i < DN_COUNT(kinds); i++) {
+        const char *const argv[] = {"sh", "-c", "\"$0\" $1; exit", own_path(), kinds[i], NULL};
+        uint64_t id = spawn(*state, (danaus_proc_options){.argv = argv,
+                                                          .template_key = "",
+                                                          .payload = "seek",
+                                                          .payload_size = sizeof "seek"});
+        assert_int_equal(await_end(*state, id)->exit_status, 1);
+    }
+}
+
 static void a_killed_template_is_replaced_and_its_procs_live(void **state) {
     require_forks();
     rig *test = *state;
@@ -295,6 +323,8 @@ int main(int argc, char **argv) {
         RIG_TEST(what_a_fork_would_break_starts_from_spares),
         RIG_TEST(a_pool_that_stops_for_a_fork_is_no_obstacle),
         RIG_TEST(a_template_that_cannot_load_fails_its_procs),
+        RIG_TEST(forks_that_keep_failing_end_in_an_account),
+        RIG_TEST(a_template_may_run_under_a_wrapper),
         RIG_TEST(a_killed_template_is_replaced_and_its_procs_live),
         RIG_TEST(a_proc_can_be_stopped_while_its_template_loads),
         RIG_TEST(copies_and_templates_die_with_the_agent),
