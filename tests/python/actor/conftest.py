@@ -1,0 +1,11 @@
+"""What Danaus promises beyond Monarch's API. The fixtures are those of the contract's tests."""
+
+from contract.conftest import (  # noqa: F401
+    _classes_travel_by_value,
+    faults,
+    gate,
+    journal,
+    new_procs,
+    proc,
+    procs,
+)

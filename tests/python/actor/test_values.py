@@ -1,0 +1,146 @@
+"""Large buffers travel beside the pickle, and each receiver still has a copy of its own."""
+
+import asyncio
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from contract.helpers import Worker
+from danaus.actor import Actor, Channel, endpoint, this_proc
+
+LARGE = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def worker(proc):
+    return proc.spawn("worker", Worker)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(LARGE),
+        np.arange(LARGE).reshape(1024, -1).T,
+        np.arange(LARGE)[::3],
+        np.arange(7),
+        np.zeros((0, 3)),
+    ],
+    ids=["contiguous", "fortran", "strided", "small", "empty"],
+)
+def test_arrays_come_back_equal_and_writable(worker, array):
+    back = worker.run.call_one(lambda value: value, array).get()
+    np.testing.assert_array_equal(back, array)
+    assert back.flags.writeable and back.flags.aligned
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray])
+def test_large_bytes_keep_their_type(worker, kind):
+    data = kind(range(256)) * 4096
+    for value in (data, (data, 1), [data], {"key": data}):
+        back = worker.run.call_one(lambda value: value, value).get()
+        assert back == value and repr(back)[:40] == repr(value)[:40]
+
+
+def test_a_kept_array_is_changed_by_no_sender_receiver_or_later_message(procs):
+    workers = procs.spawn("keepers", Worker)
+    array = np.zeros(LARGE, np.uint8)
+    for value in range(5):
+        array[:] = value
+        workers.keep.broadcast(array)
+        workers.slice(rows=0, gpus=0).run.call_one(lambda mine: mine.fill(99), array).get()
+        workers.run.call(lambda mine: mine.fill(77), array).get()
+    for kept in workers.recall.call().get().values():
+        assert [set(each[::4096]) for each in kept] == [{value} for value in range(5)]
+
+
+def test_a_value_that_contains_itself_arrives(worker):
+    loop = [1]
+    loop.append(loop)
+    assert worker.run.call_one(lambda value: value[1] is value, loop).get()
+
+
+def test_tensors_keep_their_layout_and_can_be_resized():
+    import torch
+
+    worker = this_proc().spawn("worker", Worker)
+    tensors = [
+        torch.arange(LARGE, dtype=torch.float32).reshape(1024, -1).T[1:],
+        torch.ones(3, dtype=torch.bfloat16, requires_grad=True),
+        torch.nn.Parameter(torch.ones(2)),
+        torch.ones(4).to(torch.float8_e4m3fn),
+        torch.empty(0, 2),
+    ]
+    for sent, back in zip(tensors, worker.run.call_one(list, tensors).get(), strict=True):
+        assert torch.equal(sent.float(), back.float())
+        for describe in (type, torch.Tensor.stride, lambda t: (t.dtype, t.requires_grad)):
+            assert describe(back) == describe(sent)
+        back.untyped_storage().resize_(0)
+    worker.stop().get()
+
+
+def test_calls_keep_no_reference_to_their_arguments(worker):
+    values = [np.arange(LARGE), bytes(LARGE), ["plain"]]
+    before = [sys.getrefcount(value) for value in values]
+    for index in range(30):
+        worker.run.call_one(len, values[index % 3]).get()
+    assert [sys.getrefcount(value) for value in values] == before
+
+
+class Waiter(Actor):
+    @endpoint
+    async def wait_beside_a_thread(self, worker, gate):
+        """The thread's loop must be woken although this one, which also waits, is blocked."""
+        future, results = worker.run.call_one(gate.wait), []
+        started = threading.Event()
+
+        async def wait_elsewhere():
+            task = future.as_asyncio()
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            started.set()
+            results.append(await task)
+
+        thread = threading.Thread(target=asyncio.run, args=(wait_elsewhere(),))
+        thread.start()
+        started.wait()
+        mine = future.as_asyncio()
+        for _ in range(3):
+            await asyncio.sleep(0)
+        gate.open()
+        thread.join()
+        return [*results, await mine]
+
+    @endpoint
+    async def echo_through_a_socket(self):
+        async def echo(reader, writer):
+            writer.write(await reader.readline())
+            writer.close()
+
+        async with await asyncio.start_server(echo, "127.0.0.1", 0) as server:
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            writer.write(await asyncio.to_thread(bytes, b"hello\n"))
+            line = await reader.readline()
+            writer.close()
+            return line
+
+
+def test_one_future_wakes_waiters_on_two_loops(proc, worker, gate):
+    waiter = proc.spawn("waiter", Waiter)
+    assert waiter.wait_beside_a_thread.call_one(worker, gate).get() == [None, None]
+
+
+def test_an_actors_loop_serves_sockets_and_threads(proc):
+    assert proc.spawn("waiter", Waiter).echo_through_a_socket.call_one().get() == b"hello\n"
+
+
+def test_concurrent_receivers_share_a_channel_without_loss(worker):
+    port, receiver = Channel.open()
+
+    async def receive_all():
+        waiting = asyncio.gather(*(receiver.recv() for _ in range(100)))
+        worker.run.broadcast(lambda: [port.send(index) for index in range(100)])
+        return await waiting
+
+    assert sorted(asyncio.run(receive_all())) == list(range(100))
