@@ -8,9 +8,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from danaus import _actor
+from danaus.actor._pickling import dumps_whole
 
 _RUNTIME = os.path.dirname(__file__)
 
@@ -49,7 +48,7 @@ class ActorError(Exception):
         # The text must arrive even if the exception cannot be pickled, or cannot be unpickled.
         pickled = b""
         with suppress(Exception):
-            pickled = cloudpickle.dumps(self.exception)
+            pickled = dumps_whole(self.exception)
         return _load_actor_error, (str(self), self.message, pickled, one_line(self.exception))
 
 

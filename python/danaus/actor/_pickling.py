@@ -1,8 +1,9 @@
 """How values travel: by cloudpickle, with large buffers beside the pickle instead of inside it."""
 
 import io
+import marshal
 import pickle
-import sys
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -52,16 +53,25 @@ def _load_storage(data: Any, dtype: Any) -> Any:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-class _TorchPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends a tensor's memory as it is, to the CPU. Torch would call `torch.save`."""
-
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
-        storages = sys.modules["torch.storage"]
-        if type(obj) is storages.TypedStorage:
-            return _reduce_storage(obj._untyped_storage, obj.dtype)
-        if type(obj) is storages.UntypedStorage:
-            return _reduce_storage(obj, None)
+        kind = type(obj)
+        if kind is CodeType:
+            # cloudpickle would drop the file's name, which tracebacks and the debugger need.
+            return marshal.loads, (marshal.dumps(obj),)
+        if kind.__module__ == "torch.storage":
+            # A tensor's memory goes as it is, and to the CPU. Torch would call `torch.save`.
+            if kind.__name__ == "TypedStorage":
+                return _reduce_storage(obj._untyped_storage, obj.dtype)
+            if kind.__name__ == "UntypedStorage":
+                return _reduce_storage(obj, None)
         return super().reducer_override(obj)
+
+
+def dumps_whole(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, 5).dump(value)
+    return file.getvalue()
 
 
 def dumps(value: Any) -> list[Any]:
@@ -74,11 +84,9 @@ def dumps(value: Any) -> list[Any]:
             buffers.append(memory)
         return memory.nbytes < _LARGE_BYTES
 
-    has_torch = hasattr(sys.modules.get("torch.storage"), "TypedStorage")
     file = io.BytesIO()
-    pickler = (_TorchPickler if has_torch else cloudpickle.Pickler)(file, 5, stays_inside)
     # Two levels reach the positional arguments of a call.
-    pickler.dump(_mark_large_bytes(value, 2))
+    _Pickler(file, 5, stays_inside).dump(_mark_large_bytes(value, 2))
     return [file.getvalue(), *buffers]
 
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from danaus import _actor, _debug_hook, _settings
-from danaus.actor import _context, _logging, _main_thread, _pickling, _stacks  # noqa: F401 (sets the codec)
+from danaus.actor import _context, _logging, _main_thread, _stacks
 from danaus.actor._async_runner import AsyncRunner
 from danaus.actor._context import Context, Identity, Instance
 from danaus.actor._errors import Account, ActorError, MeshFailure, whereabouts

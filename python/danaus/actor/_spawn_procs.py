@@ -10,14 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
-
 from danaus import _actor, _settings
 from danaus.actor._command import BootstrapCommand, python_command
 from danaus.actor._context import context
 from danaus.actor._errors import encode
 from danaus.actor._launcher import Request
 from danaus.actor._members import Members
+from danaus.actor._pickling import dumps_whole
 from danaus.actor._proc_mesh import Launch, Papers, ProcMesh
 from danaus.actor._process import process
 from danaus.mesh import Extent, Point, Shape
@@ -116,7 +115,7 @@ def spawn_procs(hosts: HostMesh, order: Order) -> ProcMesh:
     per_host = extent.nelements // len(hosts)
     bindings = _bindings(order.proc_bind, per_host)
     commands = _commands(hosts, order, extent)
-    bootstrap = order.bootstrap and cloudpickle.dumps(order.bootstrap)
+    bootstrap = order.bootstrap and dumps_whole(order.bootstrap)
     log_dir = _log_dir(order)
     path = [entry if isinstance(entry, str) else os.fspath(entry) for entry in sys.path]
     forwards = _settings.value("enable_log_forwarding")
