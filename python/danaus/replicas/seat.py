@@ -9,12 +9,10 @@ class Seat:
     replicas: int
     incarnation: int
     """Counts this replica's starts, from 1."""
-    rank: int
     ranks: int
     lighthouse: str
-    store_port: int
+    rank: int = 0
+    store_port: int = 0
     """A loopback port where this incarnation's TCPStore is to be found, once rank 0 serves it."""
-    store_fd: int | None
+    store_fd: int | None = None
     """In rank 0, a socket that already listens on `store_port`, for `master_listen_fd`."""
-    checkpoint: str | None
-    """The checkpoint to load if no live replica holds the state."""

@@ -1,0 +1,364 @@
+"""The actor that runs a job: it owns the Lighthouse and the supervisors, and keeps the record."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any
+
+from danaus.actor import (
+    Actor,
+    ActorError,
+    Channel,
+    MeshFailure,
+    SupervisionError,
+    concurrent_endpoint,
+    endpoint,
+    this_host,
+)
+from danaus.replicas import lighthouse
+from danaus.replicas.injector import Injector
+from danaus.replicas.job import Event, Failure, Job, Outcome
+from danaus.replicas.record import Record
+from danaus.replicas.replica import Replica
+from danaus.replicas.supervisor import BACK_OFF
+
+_TICK_SECONDS = 0.25
+_SCRIPT_GRACE_SECONDS = 30.0
+_LEAST_START_SECONDS = 300.0
+_TRIES = len(BACK_OFF)
+_EVICTIONS = {
+    "hang": "it made no progress, so it was taken for hung",
+    "silent": "it fell silent, and was fenced",
+    "nan": "its gradient was not finite",
+    "diverged": "its weights differ from the other replicas'",
+    "state_lost": "every holder of the state was lost before it had healed",
+}
+
+
+class Orchestrator(Actor):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._injector = Injector(job.faults, job.procs)
+        self._replicas: list[Replica] = []
+        self._changed = asyncio.Event()
+        self._over = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._errors: list[str] = []
+        self._closing: dict[str, Any] = {}
+        self._signal: signal.Signals | None = None
+        self._founded = False
+        self._steps_ended: str | None = None
+        self._first_cause: str | None = None
+        self._lighthouse_failures = 0
+        self._loss_of_state = "the run ended without saving its last steps"
+        self._furthest_loss = self._losses_there = 0
+
+    @concurrent_endpoint
+    async def run(self) -> Outcome:
+        self._record = record = Record(self._job)
+        record.proc("proc_started", "controller", os.getpid())
+        self._keeper = keeper = lighthouse.Keeper(self._job, self._lighthouse_started)
+        try:
+            job = replace(self._job, env={**self._job.env, "DANAUS_KEY_FILE": keeper.key_file})
+            port, self._news = Channel[Event].open()
+            self._replicas = [Replica(job, n, keeper.address, port) for n in range(job.replicas)]
+            self._agent_pid = this_host().agent_pid
+            record.proc("proc_started", "agent", self._agent_pid)
+            for replica in self._replicas:
+                self._background(self._start_supervisor(replica))
+            for duty in (self._hear_lighthouse, self._hear_replicas, self._watch, self._conclude):
+                self._background(duty())
+            self._background(self._inject_faults())
+            await self._over.wait()
+        finally:
+            self._over.set()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*(replica.kill() for replica in self._replicas))
+            await keeper.close()
+            if trouble := record.close():
+                self._errors.append(trouble)
+        results = {r.number: r.result for r in self._replicas if r.state == "finished"}
+        totals = record.progress.totals()
+        return Outcome(totals, results, self._closing, tuple(self._errors), self._signal)
+
+    @endpoint
+    async def interrupt(self, number: signal.Signals) -> None:
+        again, self._signal = self._signal is not None, self._signal or number
+        script = self._job.steps is None
+        if again or not self._replicas or not (script or self._founded):
+            self._over.set()
+            return
+        self._record.note("stopping", signal=number.name)
+        if script:
+            for replica in self._replicas:
+                replica.tell("rest", number)
+            asyncio.get_running_loop().call_later(_SCRIPT_GRACE_SECONDS, self._over.set)
+        else:
+            self._keeper.order("request_stop")
+        self._changed.set()
+
+    def __supervise__(self, failure: MeshFailure) -> bool:
+        if self._over.is_set():
+            return True
+        account = {"cause": failure.cause, "traceback": failure.traceback}
+        if this_host().agent_pid != self._agent_pid:
+            self._record.proc("proc_failed", "agent", self._agent_pid, **account)
+            self._fail(f"the host agent was lost, and all procs with it: {failure.cause}")
+        elif lighthouse.NAME in failure.mesh_name:
+            if self._keeper.replace(failure):
+                self._record.proc("proc_failed", "lighthouse", failure.pid, **account)
+                self._lighthouse_failed(failure)
+        else:
+            for replica in self._replicas:
+                if replica.supervisor_name in failure.mesh_name and replica.state != "given up":
+                    pid, number = replica.supervisor_pid, replica.number
+                    self._record.proc("proc_failed", "supervisor", pid, replica=number, **account)
+                    self._supervisor_failed(replica, failure)
+        return True
+
+    def _background(self, duty: Coroutine[Any, Any, None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail("".join(traceback.format_exception(error)))
+
+        task = asyncio.create_task(duty)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+
+    def _fail(self, error: str) -> None:
+        if not self._over.is_set():
+            self._errors.append(error)
+            self._over.set()
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _in_state(self, *states: str) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.state in states]
+
+    async def _start_supervisor(self, replica: Replica) -> None:
+        pid = await replica.start_supervisor()
+        self._record.proc("proc_started", "supervisor", pid, replica=replica.number)
+
+    def _supervisor_failed(self, replica: Replica, failure: MeshFailure) -> None:
+        self._replica_failed(replica, Failure(f"its supervisor failed: {failure.cause}"))
+        if replica.supervisors_in_a_row < _TRIES:
+            self._background(self._start_supervisor(replica))
+        else:
+            self._give_up(replica)
+
+    def _lighthouse_started(self, pid: int) -> None:
+        self._record.proc("proc_started", "lighthouse", pid)
+
+    def _lighthouse_failed(self, failure: MeshFailure) -> None:
+        self._injector.failed(None)
+        self._lighthouse_failures += 1
+        if self._lighthouse_failures == _TRIES:
+            self._fail(f"the Lighthouse failed {_TRIES} times with no commit: {failure.cause}")
+
+    async def _hear_lighthouse(self) -> None:
+        async for event in self._keeper.events():
+            if self._over.is_set():
+                return
+            getattr(self, f"_on_{event['event']}")(event)
+            self._changed.set()
+
+    def _on_founded(self, event: Event) -> None:
+        step = event["step"]
+        if step < self._record.progress.step:
+            self._record.note("rollback", t=event["t"], step=step, cause=self._loss_of_state)
+        elif step > 0:
+            self._record.note("resumed", t=event["t"], step=step)
+        self._founded = True
+
+    def _on_quorum(self, event: Event) -> None:
+        self._record.add(event)
+
+    def _on_nonfinite(self, event: Event) -> None:
+        self._record.add(event)
+
+    def _on_commit(self, event: Event) -> None:
+        self._record.add(event)
+        self._injector.committed(event["t"])
+        self._lighthouse_failures = 0
+        for number in event["replicas"]:
+            self._replicas[number].contributed()
+
+    def _on_evicted(self, event: Event) -> None:
+        replica, incarnation = self._replicas[event["replica"]], event["incarnation"]
+        replica.evicted = max(replica.evicted, incarnation)
+        if event["reason"] == "left":
+            replica.left = incarnation
+        self._on_stalled(event)
+
+    def _on_stalled(self, event: Event) -> None:
+        # For the other reasons, the supervisor has a better account of its own.
+        if cause := _EVICTIONS.get(event["reason"]):
+            self._replicas[event["replica"]].tell("evict", event["incarnation"], cause)
+
+    def _on_poisoned(self, event: Event) -> None:
+        self._record.add(event)
+        self._errors.append(
+            f"step {event['step']} cannot commit: microbatch {event['microbatch']} "
+            "gave a gradient that is not finite each time it was tried"
+        )
+
+    def _on_finished(self, event: Event) -> None:
+        self._steps_ended = event["reason"]
+
+    def _on_state_lost(self, event: Event) -> None:
+        step, job = event["step"], self._job
+        self._founded, self._steps_ended = False, None
+        how = _EVICTIONS.get(event["reason"], f"it {event['reason']}")
+        self._loss_of_state = f"every holder of the state was lost at step {step} (the last: {how})"
+        if job.steps is None and (event["reason"] == "left" or self._in_state("finished")):
+            # The script has ended elsewhere, so a replica that is behind would only start it over.
+            for replica in self._in_state("down", "running"):
+                if replica.left != replica.incarnation or not replica.left:
+                    replica.tell("rest", signal.SIGKILL)
+            return
+        self._losses_there = 1 if step > self._furthest_loss else self._losses_there + 1
+        self._furthest_loss = max(step, self._furthest_loss)
+        if self._signal:
+            self._background(self._fail_with_cause(self._loss_of_state))
+        elif step > 0 and job.has_checkpoint and not job.has_checkpoint():
+            self._background(self._fail_with_cause(f"{self._loss_of_state}, with no checkpoint"))
+        elif step > 0 and self._losses_there == _TRIES:
+            stuck = f"{self._loss_of_state}, and {_TRIES} tries have got no further"
+            self._background(self._fail_with_cause(stuck))
+
+    async def _fail_with_cause(self, error: str) -> None:
+        """The Lighthouse sees a death before the supervisor can say what it was."""
+        self._keeper.mute()
+        await self._until(lambda: not any(r.unexplained for r in self._replicas))
+        causes = [r.account() for r in self._replicas if r.first_failure]
+        self._fail("\n".join([error, *causes]))
+
+    async def _hear_replicas(self) -> None:
+        while True:
+            message = await self._news.recv()
+            if "news" not in message:
+                self._record.add(message)
+            elif (replica := self._replicas[message["replica"]]).is_current(message):
+                getattr(self, f"_on_replica_{message['news']}")(replica, message)
+                self._changed.set()
+
+    def _on_replica_started(self, replica: Replica, news: Event) -> None:
+        replica.state, replica.incarnation = "running", news["incarnation"]
+        replica.seen_at = time.monotonic()
+        for rank, pid in enumerate(news["pids"]):
+            self._record.proc("proc_started", "trainer", pid, **_about(news), rank=rank)
+
+    def _on_replica_failed(self, replica: Replica, news: Event) -> None:
+        failure: Failure = news["failure"]
+        self._record.proc("proc_failed", "trainer", news["pid"], **_about(news), **vars(failure))
+        self._replica_failed(replica, failure)
+        if not self._signal and not self._in_state("finished"):
+            for resting in self._in_state("resting"):
+                resting.state = "down"
+                resting.tell("resume")
+
+    def _on_replica_finished(self, replica: Replica, news: Event) -> None:
+        replica.state, replica.result = "finished", news["result"]
+        self._record.note("replica_finished", **_about(news))
+        if self._job.steps is None:
+            self._keeper.order("give_up", replica.number)
+
+    def _on_replica_resting(self, replica: Replica, news: Event) -> None:
+        replica.state = "resting"
+
+    def _on_replica_exhausted(self, replica: Replica, news: Event) -> None:
+        self._give_up(replica)
+
+    def _replica_failed(self, replica: Replica, failure: Failure) -> None:
+        replica.state = "down"
+        replica.first_failure = replica.first_failure or failure
+        self._first_cause = self._first_cause or replica.account()
+        self._keeper.order("confirm_dead", replica.number, replica.incarnation)
+        self._injector.failed(replica.number)
+        self._changed.set()
+
+    def _give_up(self, replica: Replica) -> None:
+        replica.state = "given up"
+        first = f"; first: {replica.first_failure.cause}" if replica.first_failure else ""
+        cause = f"it failed {_TRIES} times in a row without contributing to a commit{first}"
+        self._record.note("given_up", replica=replica.number, cause=cause)
+        self._keeper.order("give_up", replica.number)
+        left = self._job.replicas - len(self._in_state("given up"))
+        if left < self._job.min_replicas:
+            which = "too many replicas were" if left else "every replica was"
+            self._fail(f"{which} given up. The first cause: {self._first_cause}")
+
+    async def _watch(self) -> None:
+        """Redraws the view, and finds a trainer that hangs before the Lighthouse knows of it."""
+        limit = max(_LEAST_START_SECONDS, self._job.join_timeout)
+        while True:
+            self._record.refresh()
+            await asyncio.sleep(_TICK_SECONDS)
+            unseen = [r for r in self._in_state("running") if time.monotonic() > r.seen_at + limit]
+            if unseen and self._job.steps and (status := await self._keeper.status()):
+                for replica in unseen:
+                    replica.seen_at = time.monotonic()
+                    if replica.number not in status["members"] + status["joiners"]:
+                        cause = f"it did not reach the Lighthouse in {limit:g} s"
+                        replica.tell("evict", replica.incarnation, cause)
+
+    async def _inject_faults(self) -> None:
+        while True:
+            await self._until(lambda: self._injector.due_at() and not self._steps_ended)
+            await asyncio.sleep(max((self._injector.due_at() or 0) - time.time(), 0.01))
+            status = await self._keeper.status()
+            if not status or status["finished"] or self._signal or not self._keeper.pid:
+                continue
+            healthy = {r.number for r in self._in_state("running") if r.evicted < r.incarnation}
+            if fault := self._injector.choose(healthy & set(status["holders"]), time.time()):
+                self._record.note("fault_injected", kind=fault.kind, replica=fault.replica)
+                if fault.replica is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(self._keeper.pid, signal.SIGKILL)
+                else:
+                    victim = self._replicas[fault.replica]
+                    victim.tell("inject", victim.incarnation, fault.kind, fault.rank)
+
+    async def _conclude(self) -> None:
+        if self._job.steps is None:
+            await self._until(lambda: not self._in_state("down", "running"))
+        else:
+            await self._until(self._can_close)
+            for method in self._job.closing.get(self._steps_ended or "", ()):
+                await self._close_with(method)
+        self._over.set()
+
+    def _can_close(self) -> bool:
+        """A whole run waits for the replicas that are healing, so that all give a digest."""
+        waiting = self._steps_ended == "done" and not self._signal
+        unfinished = waiting and self._in_state("down", "running")
+        return bool(self._steps_ended and self._in_state("finished") and not unfinished)
+
+    async def _close_with(self, method: str) -> None:
+        """Calls it on one finished replica, and on another if that one dies."""
+        while True:
+            await self._until(lambda: self._steps_ended and self._in_state("finished"))
+            replica = self._in_state("finished")[0]
+            incarnation = replica.incarnation
+            with contextlib.suppress(SupervisionError):
+                result = await replica.invoke(method)
+                if not isinstance(result, Failure):
+                    self._closing[method] = result
+                    return
+                if replica.state == "finished" and result.survived:
+                    self._errors.append(result.cause)
+                    return
+            await self._until(lambda r=replica, i=incarnation: r.has_lost(i))
+
+
+def _about(news: Event) -> Event:
+    return {key: news[key] for key in ("t", "replica", "incarnation")}

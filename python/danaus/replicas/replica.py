@@ -1,0 +1,68 @@
+"""The orchestrator's handle on one replica, through its supervisor."""
+
+import contextlib
+import time
+from typing import Any, Literal
+
+from danaus.actor import Port, ProcMesh, SupervisionError, this_host
+from danaus.replicas.job import Event, Failure, Job
+from danaus.replicas.lighthouse import CONTROL_PRELOAD
+from danaus.replicas.seat import Seat
+from danaus.replicas.supervisor import Supervisor
+
+
+class Replica:
+    _procs: ProcMesh
+
+    def __init__(self, job: Job, number: int, lighthouse: str, events: Port[Event]) -> None:
+        self._job, self._lighthouse, self._events = job, lighthouse, events
+        self.number = number
+        self.state: Literal["down", "running", "finished", "resting", "given up"] = "down"
+        self.incarnation = 0
+        self.evicted = 0
+        """The last incarnation that the Lighthouse has evicted."""
+        self.left = 0
+        """The last one that left of its own accord."""
+        self.seen_at = time.monotonic()
+        """When it last started, or was known to the Lighthouse."""
+        self.first_failure: Failure | None = None
+        """Since it last contributed to a commit."""
+        self.result: Any = None
+        self.supervisors = 0
+        self.supervisor_pid = 0
+
+    @property
+    def supervisor_name(self) -> str:
+        return f"supervisor-{self.number}.{self.supervisors}."
+
+    async def start_supervisor(self) -> int:
+        job = self._job
+        if self.supervisors:
+            self._procs.kill()
+            # The lost supervisor may have started one more incarnation than it told of.
+            self.incarnation += 1
+        self.supervisors += 1
+        self.state = "down"
+        seat = Seat(self.number, job.replicas, self.incarnation, job.procs, self._lighthouse)
+        self._procs = this_host().spawn_procs(
+            name=f"{self.supervisor_name}proc", preload=CONTROL_PRELOAD, log_dir=job.out / "logs"
+        )
+        self._supervisor = self._procs.spawn(
+            f"{self.supervisor_name}actor", Supervisor, job, seat, self._events
+        )
+        with contextlib.suppress(SupervisionError):
+            # Nobody waits for a reply, so an error in it fails the actor and is heard of.
+            self._supervisor.serve.broadcast()
+        self.supervisor_pid = (await self._procs.pids)[0]
+        return self.supervisor_pid
+
+    def tell(self, endpoint: str, *arguments: object) -> None:
+        with contextlib.suppress(SupervisionError):
+            getattr(self._supervisor, endpoint).call_one(*arguments)
+
+    async def invoke(self, method: str) -> Any:
+        return await self._supervisor.invoke.call_one(method)
+
+    async def kill(self) -> None:
+        if self.supervisors:
+            await self._procs.kill()

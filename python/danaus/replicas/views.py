@@ -1,0 +1,150 @@
+"""What a run shows: a live view on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections import deque
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from danaus.replicas.job import Event, Job
+from danaus.replicas.progress import Progress
+
+_COLOURS = {"training": "green", "finished": "blue", "given up": "red"}
+_MOST_REPLICA_ROWS = 16
+
+
+def sentence(event: Event) -> str | None:
+    """The event in words, if a person watching would care."""
+    match event:
+        case {"event": "quorum", "quorum_id": number, "replicas": replicas}:
+            return f"quorum {number}: replicas {_listed(replicas)}"
+        case {"event": "fault_injected", "kind": kind, "replica": replica}:
+            return f"injected {kind}" + ("" if replica is None else f" into replica {replica}")
+        case {"event": "proc_failed", "role": "trainer", "replica": replica, "rank": rank}:
+            return f"replica {replica} failed in rank {rank}: {event['cause']}"
+        case {"event": "proc_failed", "role": role, "cause": cause}:
+            return f"a {role} failed: {cause}"
+        case {"event": "heal", "replica": replica, "donors": donors, "step": step}:
+            size = f"{event['bytes'] / 1e6:.1f} MB in {event['seconds']:.2f} s"
+            return f"replica {replica} healed at step {step} from {_listed(donors)}: {size}"
+        case {"event": "checkpoint", "step": step, "path": path}:
+            return f"saved step {step} to {path}"
+        case {"event": "checkpoint_failed", "step": step, "cause": cause}:
+            return f"could not save step {step}: {cause}"
+        case {"event": "checkpoint_damaged" | "warning", "cause": cause}:
+            return str(cause)
+        case {"event": "nonfinite", "replica": replica, "microbatch": microbatch}:
+            return f"refused a non-finite gradient from replica {replica}, microbatch {microbatch}"
+        case {"event": "rollback", "step": step, "cause": cause}:
+            return f"went back to step {step}: {cause}"
+        case {"event": "resumed", "step": step}:
+            return f"going on from step {step}"
+        case {"event": "given_up", "replica": replica, "cause": cause}:
+            return f"GAVE UP on replica {replica}: {cause}"
+        case {"event": "stopping", "signal": name}:
+            return f"stopping for {name}; send it again to stop at once"
+    return None
+
+
+def printable(text: str) -> str:
+    """Text from a user's data or exceptions must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+
+
+def say(text: str) -> None:
+    """Prints if it can: a reader that has gone away is no reason to stop training."""
+    encoding = sys.stdout.encoding or "utf-8"
+    with contextlib.suppress(OSError):
+        print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
+
+
+def _listed(replicas: list[int]) -> str:
+    return ", ".join(map(str, replicas))
+
+
+def _headline(job: Job, progress: Progress) -> str:
+    parts = [f"step {progress.step}" + (f"/{job.steps}" if job.steps else "")]
+    if progress.loss is not None:
+        parts.append(f"loss {progress.loss:.4f}")
+    if rate := progress.tokens_per_second:
+        parts.append(f"{rate:,.0f} tokens/s")
+    parts.append(f"{progress.states.count('training')}/{job.replicas} replicas")
+    return "  ".join(parts)
+
+
+class PlainView:
+    _SECONDS_BETWEEN_STEPS = 2.0
+
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress = job, progress
+        self._next_line = 0.0
+        say(job.title)
+
+    def show(self, event: Event) -> None:
+        if text := sentence(event):
+            say(text)
+        elif event["event"] == "commit" and (
+            time.monotonic() >= self._next_line or event["step"] == self._job.steps
+        ):
+            self._next_line = time.monotonic() + self._SECONDS_BETWEEN_STEPS
+            say(_headline(self._job, self._progress))
+
+    def refresh(self) -> None:
+        """Lines are written as things happen."""
+
+    def close(self) -> None:
+        """There is nothing to restore."""
+
+
+class LiveView:
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress = job, progress
+        self._began = time.time()
+        self._latest: deque[str] = deque(maxlen=6)
+        self._live = Live(
+            console=Console(), auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+        )
+        self._live.start()
+
+    def show(self, event: Event) -> None:
+        if event["event"] != "quorum" and (text := sentence(event)):
+            line = printable(f"{event['t'] - self._began:7.1f} s  {text}")
+            self._latest.append(line)
+            if event["event"] in ("given_up", "rollback", "checkpoint_failed", "warning"):
+                # These stay on the screen, above the view.
+                with contextlib.suppress(OSError):
+                    self._live.console.print(Text(line, style="bold red"))
+
+    def refresh(self) -> None:
+        job, progress = self._job, self._progress
+        headline = Table.grid(padding=(0, 2))
+        bar = ProgressBar(total=job.steps, completed=progress.step, width=20)
+        headline.add_row(bar, Text(_headline(job, progress)))
+        latest = (Text(line, no_wrap=True, overflow="ellipsis") for line in self._latest)
+        title = Text(printable(job.title), style="bold")
+        with contextlib.suppress(OSError):
+            self._live.update(Group(title, headline, self._replicas(), *latest), refresh=True)
+
+    def close(self) -> None:
+        self.refresh()
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+    def _replicas(self) -> Table:
+        states = self._progress.states
+        troubled_first = sorted(range(len(states)), key=lambda r: states[r] == "training")
+        table = Table("replica", "state", "restarts", box=None)
+        for replica in sorted(troubled_first[:_MOST_REPLICA_ROWS]):
+            state = Text(f"{states[replica]:10}", style=_COLOURS.get(states[replica], "yellow"))
+            table.add_row(str(replica), state, str(self._progress.restarts[replica]))
+        return table
+
+
+def open_view(job: Job, progress: Progress) -> PlainView | LiveView:
+    on_terminal = sys.stdout.isatty() and not Console().is_dumb_terminal
+    return LiveView(job, progress) if on_terminal else PlainView(job, progress)

@@ -1,0 +1,81 @@
+"""The actors in each of a replica's procs."""
+
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from danaus.actor import Actor, Port, current_rank, endpoint
+from danaus.errors import FencedError
+from danaus.replicas import faults
+from danaus.replicas.job import Event, Failure, Report, Work
+from danaus.replicas.seat import Seat
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception that ended a rank's work."""
+
+    failure: Failure
+    at: float
+    secondary: bool
+    """It only follows from a fault elsewhere."""
+
+
+_raised: Raised | None = None
+
+
+class Worker(Actor):
+    """Does one rank's work, and keeps it afterwards: a finished trainer is still a donor."""
+
+    def __init__(self, make: Callable[[Seat, Report], Work], events: Port[Event]) -> None:
+        self._make = make
+        self._events = events
+        self._rank = current_rank().rank
+        self._store_fd: int | None = None
+
+    @endpoint
+    def open_store_port(self) -> int:
+        """Listens at once, so that no other process can take the port."""
+        listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        port: int = listener.getsockname()[1]
+        self._store_fd = listener.detach()
+        return port
+
+    @endpoint
+    def run(self, seat: Seat) -> Any:
+        """Gives the work's result, or Raised."""
+        global _raised
+        try:
+            seat = replace(seat, rank=self._rank, store_fd=self._store_fd)
+            self._work = self._make(seat, self._events.send)
+            return self._work.run()
+        except Exception as error:
+            at = time.monotonic()
+            failure = Failure(describe(error), self._rank, traceback.format_exc())
+            _raised = Raised(failure, at, isinstance(error, FencedError))
+            traceback.print_exc()
+            return _raised
+
+    @endpoint
+    def invoke(self, method: str) -> Any:
+        return getattr(self._work, method)()
+
+
+class Attendant(Actor):
+    """Answers for a proc whose worker is busy."""
+
+    @endpoint
+    def raised(self) -> Raised | None:
+        return _raised
+
+    @endpoint
+    def arm(self, kind: str) -> None:
+        faults.arm(kind)
+
+
+def describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
