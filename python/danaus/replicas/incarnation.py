@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
@@ -37,12 +38,17 @@ class Incarnation:
 
     async def run(self) -> Any:
         """Gives rank 0's result once all ranks have one, or else the first Failure."""
-        working = asyncio.create_task(self._work())
-        await asyncio.wait([working, self._verdict], return_when=asyncio.FIRST_COMPLETED)
-        if self._verdict.done():
-            working.cancel()
-            return self._verdict.result()
-        return working.result()
+
+        async def work() -> Any:
+            port = await self._workers.slice(ranks=0).open_store_port.call_one()
+            return await self._on_every_rank("run", replace(self.seat, store_port=port))
+
+        result = await self._unless_condemned(work())
+        return result.failure if isinstance(result, Raised) else result
+
+    async def invoke(self, method: str) -> Any:
+        """Gives rank 0's result, or Raised, or the Failure that has ended the incarnation."""
+        return await self._unless_condemned(self._on_every_rank("invoke", method))
 
     async def failure(self) -> Failure:
         return await asyncio.shield(self._verdict)
@@ -55,9 +61,6 @@ class Incarnation:
         if f"{self.name}." in failure.mesh_name:
             rank = min(failure.crashed_ranks, default=0)
             self.condemn(Failure(failure.cause, rank, failure.traceback or failure.stderr_tail))
-
-    async def invoke(self, method: str) -> Any:
-        return (await self._workers.invoke.call(method)).get(0)
 
     def arm(self, kind: str, rank: int) -> None:
         with contextlib.suppress(SupervisionError):
@@ -77,19 +80,29 @@ class Incarnation:
         self.condemn(Failure("ended by its supervisor"))
         self._procs.kill()
 
-    async def _work(self) -> Any:
-        try:
-            port = await self._workers.slice(ranks=0).open_store_port.call_one()
-            ranks = [self._workers.slice(ranks=rank) for rank in range(self.seat.ranks)]
-            runs = [rank.run.call_one(replace(self.seat, store_port=port)) for rank in ranks]
-            for run in asyncio.as_completed([run.as_asyncio() for run in runs]):
-                if isinstance(result := await run, Raised):
-                    return await self._inquest(result)
-            return await runs[0]
-        except SupervisionError:
-            return await self.failure()
+    async def _unless_condemned(self, work: Coroutine[Any, Any, Any]) -> Any:
+        working = asyncio.create_task(work)
+        await asyncio.wait([working, self._verdict], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            working.cancel()
+        elif not isinstance(working.exception(), SupervisionError) and not self._verdict.done():
+            return working.result()
+        return await self.failure()
 
-    async def _inquest(self, first: Raised) -> Failure:
+    async def _on_every_rank(self, endpoint: str, argument: object) -> Any:
+        ranks = (self._workers.slice(ranks=rank) for rank in range(self.seat.ranks))
+        calls = [getattr(rank, endpoint).call_one(argument).as_asyncio() for rank in ranks]
+        try:
+            for call in asyncio.as_completed(calls):
+                if isinstance(result := await call, Raised):
+                    return await self._inquest(result)
+            return calls[0].result()
+        finally:
+            for call in calls:
+                if not call.cancel():
+                    call.exception()  # Or asyncio would log it as overlooked.
+
+    async def _inquest(self, first: Raised) -> Raised:
         """A death makes other ranks raise, and their news may well arrive first.
 
         So every rank is asked: one that is dead cannot answer, and its death is the cause.
@@ -100,6 +113,6 @@ class Incarnation:
                     answers = (await self._attendants.raised.call()).values()
                     primary = [raised for raised in answers if raised and not raised.secondary]
                     if primary:
-                        return min(primary, key=lambda raised: raised.at).failure
+                        return min(primary, key=lambda raised: raised.at)
                     await asyncio.sleep(0.01)
-        return first.failure
+        return first

@@ -13,7 +13,6 @@ from danaus._quorum import Lighthouse
 from danaus.actor import Actor, SupervisionError, concurrent_endpoint, endpoint, this_host
 from danaus.replicas.job import Event, Job
 
-NAME = "lighthouse"
 CONTROL_PRELOAD = (__name__, "danaus.replicas.supervisor", "concurrent.futures.thread")
 """One template serves the Lighthouse and the supervisors."""
 _HEARTBEAT_SECONDS = 5.0
@@ -44,6 +43,7 @@ class Keeper:
         self._folder = job.out / ".lighthouse"
         self._orders: dict[tuple[str, int | None], tuple[int, ...]] = {}
         self._lost = asyncio.Event()
+        self._starts = 0
         self.pid = 0
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(mode=0o700)
@@ -59,8 +59,9 @@ class Keeper:
         """Each event once and in order, through any number of replacements."""
         seen = 0
         while True:
-            self.pid = (await self._procs.pids)[0]
-            self._on_start(self.pid)
+            pid = (await self._procs.pids)[0]
+            self._on_start(pid)
+            self.pid = 0 if self._lost.is_set() else pid
             with contextlib.suppress(SupervisionError):
                 while True:
                     for event in await self._actor.events.call_one(seen):
@@ -71,8 +72,13 @@ class Keeper:
             await self._procs.kill()
             self._start()
 
+    @property
+    def name(self) -> str:
+        return f"lighthouse-{self._starts}."
+
     def replace(self) -> None:
         self.pid = 0
+        self._starts += 1
         self._lost.set()
 
     async def status(self) -> dict[str, Any] | None:
@@ -111,8 +117,8 @@ class Keeper:
             "heartbeat_timeout": job.hang_timeout or _HEARTBEAT_SECONDS,
         }
         self._procs = this_host().spawn_procs(
-            name=NAME, preload=CONTROL_PRELOAD, log_dir=job.out / "logs"
+            name=f"{self.name}proc", preload=CONTROL_PRELOAD, log_dir=job.out / "logs"
         )
-        self._actor = self._procs.spawn(NAME, LighthouseActor, self.address, options)
+        self._actor = self._procs.spawn(f"{self.name}actor", LighthouseActor, self.address, options)
         for (order, _), arguments in list(self._orders.items()):
             self.order(order, *arguments)

@@ -5,13 +5,14 @@ import contextlib
 import os
 import signal
 import time
+import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from danaus.actor import (
     Actor,
-    ActorError,
     Channel,
     MeshFailure,
     SupervisionError,
@@ -25,6 +26,7 @@ from danaus.replicas.job import Event, Failure, Job, Outcome
 from danaus.replicas.record import Record
 from danaus.replicas.replica import Replica
 from danaus.replicas.supervisor import BACK_OFF
+from danaus.replicas.worker import Raised
 
 _TICK_SECONDS = 0.25
 _SCRIPT_GRACE_SECONDS = 30.0
@@ -54,7 +56,8 @@ class Orchestrator(Actor):
         self._steps_ended: str | None = None
         self._first_cause: str | None = None
         self._lighthouse_failures = 0
-        self._loss_of_state = "the run ended without saving its last steps"
+        self._loss_of_state: str | None = None
+        self._doomed = False
         self._furthest_loss = self._losses_there = 0
 
     @concurrent_endpoint
@@ -62,14 +65,14 @@ class Orchestrator(Actor):
         self._record = record = Record(self._job)
         record.proc("proc_started", "controller", os.getpid())
         self._keeper = keeper = lighthouse.Keeper(self._job, self._lighthouse_started)
+        self._agent_pid = this_host().agent_pid
         try:
             job = replace(self._job, env={**self._job.env, "DANAUS_KEY_FILE": keeper.key_file})
             port, self._news = Channel[Event].open()
             self._replicas = [Replica(job, n, keeper.address, port) for n in range(job.replicas)]
-            self._agent_pid = this_host().agent_pid
             record.proc("proc_started", "agent", self._agent_pid)
             for replica in self._replicas:
-                self._background(self._start_supervisor(replica))
+                self._start_supervisor(replica)
             for duty in (self._hear_lighthouse, self._hear_replicas, self._watch, self._conclude):
                 self._background(duty())
             self._background(self._inject_faults())
@@ -109,13 +112,12 @@ class Orchestrator(Actor):
         if this_host().agent_pid != self._agent_pid:
             self._record.proc("proc_failed", "agent", self._agent_pid, **account)
             self._fail(f"the host agent was lost, and all procs with it: {failure.cause}")
-        elif lighthouse.NAME in failure.mesh_name:
-            if self._keeper.replace(failure):
-                self._record.proc("proc_failed", "lighthouse", failure.pid, **account)
-                self._lighthouse_failed(failure)
+        elif self._keeper.name in failure.mesh_name:
+            self._record.proc("proc_failed", "lighthouse", failure.pid, **account)
+            self._lighthouse_failed(failure)
         else:
             for replica in self._replicas:
-                if replica.supervisor_name in failure.mesh_name and replica.state != "given up":
+                if replica.supervisor_name in failure.mesh_name:
                     pid, number = replica.supervisor_pid, replica.number
                     self._record.proc("proc_failed", "supervisor", pid, replica=number, **account)
                     self._supervisor_failed(replica, failure)
@@ -144,21 +146,29 @@ class Orchestrator(Actor):
     def _in_state(self, *states: str) -> list[Replica]:
         return [replica for replica in self._replicas if replica.state in states]
 
-    async def _start_supervisor(self, replica: Replica) -> None:
-        pid = await replica.start_supervisor()
-        self._record.proc("proc_started", "supervisor", pid, replica=replica.number)
+    def _start_supervisor(self, replica: Replica) -> None:
+        async def announce() -> None:
+            pid = await replica.supervisor_started()
+            self._record.proc("proc_started", "supervisor", pid, replica=replica.number)
+
+        replica.start_supervisor()
+        self._background(announce())
 
     def _supervisor_failed(self, replica: Replica, failure: MeshFailure) -> None:
-        self._replica_failed(replica, Failure(f"its supervisor failed: {failure.cause}"))
-        if replica.supervisors_in_a_row < _TRIES:
-            self._background(self._start_supervisor(replica))
-        else:
+        needed = replica.state != "given up" and (self._job.steps or replica.state != "finished")
+        if needed:
+            self._replica_failed(replica, Failure(f"its supervisor failed: {failure.cause}"))
+        replica.forget_supervisor()
+        if needed and replica.supervisors_in_a_row < _TRIES:
+            self._start_supervisor(replica)
+        elif needed:
             self._give_up(replica)
 
     def _lighthouse_started(self, pid: int) -> None:
         self._record.proc("proc_started", "lighthouse", pid)
 
     def _lighthouse_failed(self, failure: MeshFailure) -> None:
+        self._keeper.replace()
         self._injector.failed(None)
         self._lighthouse_failures += 1
         if self._lighthouse_failures == _TRIES:
@@ -168,13 +178,15 @@ class Orchestrator(Actor):
         async for event in self._keeper.events():
             if self._over.is_set():
                 return
-            getattr(self, f"_on_{event['event']}")(event)
-            self._changed.set()
+            if not self._doomed or event["event"] == "evicted":
+                getattr(self, f"_on_{event['event']}")(event)
+                self._changed.set()
 
     def _on_founded(self, event: Event) -> None:
         step = event["step"]
-        if step < self._record.progress.step:
-            self._record.note("rollback", t=event["t"], step=step, cause=self._loss_of_state)
+        if step < self._record.progress.step or (self._loss_of_state and step > 0):
+            cause = self._loss_of_state or "the run ended without saving its last steps"
+            self._record.note("rollback", t=event["t"], step=step, cause=cause)
         elif step > 0:
             self._record.note("resumed", t=event["t"], step=step)
         self._founded = True
@@ -217,8 +229,7 @@ class Orchestrator(Actor):
     def _on_state_lost(self, event: Event) -> None:
         step, job = event["step"], self._job
         self._founded, self._steps_ended = False, None
-        how = _EVICTIONS.get(event["reason"], f"it {event['reason']}")
-        self._loss_of_state = f"every holder of the state was lost at step {step} (the last: {how})"
+        self._loss_of_state = loss = f"every holder of the state was lost at step {step}"
         if job.steps is None and (event["reason"] == "left" or self._in_state("finished")):
             # The script has ended elsewhere, so a replica that is behind would only start it over.
             for replica in self._in_state("down", "running"):
@@ -228,26 +239,31 @@ class Orchestrator(Actor):
         self._losses_there = 1 if step > self._furthest_loss else self._losses_there + 1
         self._furthest_loss = max(step, self._furthest_loss)
         if self._signal:
-            self._background(self._fail_with_cause(self._loss_of_state))
+            self._doom(f"{loss}, before it was saved")
         elif step > 0 and job.has_checkpoint and not job.has_checkpoint():
-            self._background(self._fail_with_cause(f"{self._loss_of_state}, with no checkpoint"))
+            self._doom(f"{loss}, and there is no checkpoint")
         elif step > 0 and self._losses_there == _TRIES:
-            stuck = f"{self._loss_of_state}, and {_TRIES} tries have got no further"
-            self._background(self._fail_with_cause(stuck))
+            self._doom(f"{loss}, and {_TRIES} tries have got no further")
 
-    async def _fail_with_cause(self, error: str) -> None:
-        """The Lighthouse sees a death before the supervisor can say what it was."""
-        self._keeper.mute()
-        await self._until(lambda: not any(r.unexplained for r in self._replicas))
-        causes = [r.account() for r in self._replicas if r.first_failure]
-        self._fail("\n".join([error, *causes]))
+    def _doom(self, error: str) -> None:
+        """Ends the run once the causes are in: the Lighthouse sees a death before its account."""
+
+        async def explain() -> None:
+            await self._until(lambda: not any(r.unexplained for r in self._replicas))
+            causes = [r.account(r.last_failure) for r in self._replicas if r.last_failure]
+            self._fail("\n  ".join([error, *causes]))
+
+        self._doomed = True
+        self._background(explain())
 
     async def _hear_replicas(self) -> None:
         while True:
             message = await self._news.recv()
             if "news" not in message:
                 self._record.add(message)
-            elif (replica := self._replicas[message["replica"]]).is_current(message):
+                continue
+            replica = self._replicas[message["replica"]]
+            if message["incarnation"] >= replica.incarnation:
                 getattr(self, f"_on_replica_{message['news']}")(replica, message)
                 self._changed.set()
 
@@ -279,17 +295,17 @@ class Orchestrator(Actor):
         self._give_up(replica)
 
     def _replica_failed(self, replica: Replica, failure: Failure) -> None:
-        replica.state = "down"
-        replica.first_failure = replica.first_failure or failure
-        self._first_cause = self._first_cause or replica.account()
+        replica.failed(failure)
         self._keeper.order("confirm_dead", replica.number, replica.incarnation)
         self._injector.failed(replica.number)
         self._changed.set()
 
     def _give_up(self, replica: Replica) -> None:
         replica.state = "given up"
-        first = f"; first: {replica.first_failure.cause}" if replica.first_failure else ""
-        cause = f"it failed {_TRIES} times in a row without contributing to a commit{first}"
+        first = replica.first_failure or replica.last_failure
+        assert first is not None
+        self._first_cause = self._first_cause or replica.account(first)
+        cause = f"it failed {_TRIES} times in a row with no commit, first with {first.cause}"
         self._record.note("given_up", replica=replica.number, cause=cause)
         self._keeper.order("give_up", replica.number)
         left = self._job.replicas - len(self._in_state("given up"))
@@ -348,16 +364,16 @@ class Orchestrator(Actor):
         while True:
             await self._until(lambda: self._steps_ended and self._in_state("finished"))
             replica = self._in_state("finished")[0]
-            incarnation = replica.incarnation
+            known = replica.last_failure
             with contextlib.suppress(SupervisionError):
                 result = await replica.invoke(method)
+                if isinstance(result, Raised):
+                    self._errors.append(result.failure.cause)
+                    return
                 if not isinstance(result, Failure):
                     self._closing[method] = result
                     return
-                if replica.state == "finished" and result.survived:
-                    self._errors.append(result.cause)
-                    return
-            await self._until(lambda r=replica, i=incarnation: r.has_lost(i))
+            await self._until(partial(replica.has_failed_since, known))
 
 
 def _about(news: Event) -> Event:

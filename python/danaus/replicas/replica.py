@@ -4,7 +4,7 @@ import contextlib
 import time
 from typing import Any, Literal
 
-from danaus.actor import Port, ProcMesh, SupervisionError, this_host
+from danaus.actor import Port, SupervisionError, this_host
 from danaus.replicas.job import Event, Failure, Job
 from danaus.replicas.lighthouse import CONTROL_PRELOAD
 from danaus.replicas.seat import Seat
@@ -12,8 +12,6 @@ from danaus.replicas.supervisor import Supervisor
 
 
 class Replica:
-    _procs: ProcMesh
-
     def __init__(self, job: Job, number: int, lighthouse: str, events: Port[Event]) -> None:
         self._job, self._lighthouse, self._events = job, lighthouse, events
         self.number = number
@@ -27,22 +25,41 @@ class Replica:
         """When it last started, or was known to the Lighthouse."""
         self.first_failure: Failure | None = None
         """Since it last contributed to a commit."""
+        self.last_failure: Failure | None = None
         self.result: Any = None
-        self.supervisors = 0
         self.supervisor_pid = 0
+        self.supervisors_in_a_row = 0
+        self._supervisors = 0
+        self._credited_after = -1
+
+    @property
+    def unexplained(self) -> bool:
+        """It is out of the quorum, and its supervisor has yet to say why."""
+        return self.state in ("running", "finished") and self.evicted >= self.incarnation
+
+    def account(self, failure: Failure) -> str:
+        return f"replica {self.number}, rank {failure.rank}: {failure.cause}"
+
+    def has_failed_since(self, known: Failure | None) -> bool:
+        return self.last_failure is not known
+
+    def contributed(self) -> None:
+        if self._credited_after < self.evicted:
+            self._credited_after = self.evicted
+            self.first_failure = None
+            self.supervisors_in_a_row = 0
+            self.tell("credit")
+
+    def failed(self, failure: Failure) -> None:
+        self.state = "down"
+        self.first_failure, self.last_failure = self.first_failure or failure, failure
 
     @property
     def supervisor_name(self) -> str:
-        return f"supervisor-{self.number}.{self.supervisors}."
+        return f"supervisor-{self.number}.{self._supervisors}."
 
-    async def start_supervisor(self) -> int:
+    def start_supervisor(self) -> None:
         job = self._job
-        if self.supervisors:
-            self._procs.kill()
-            # The lost supervisor may have started one more incarnation than it told of.
-            self.incarnation += 1
-        self.supervisors += 1
-        self.state = "down"
         seat = Seat(self.number, job.replicas, self.incarnation, job.procs, self._lighthouse)
         self._procs = this_host().spawn_procs(
             name=f"{self.supervisor_name}proc", preload=CONTROL_PRELOAD, log_dir=job.out / "logs"
@@ -53,8 +70,17 @@ class Replica:
         with contextlib.suppress(SupervisionError):
             # Nobody waits for a reply, so an error in it fails the actor and is heard of.
             self._supervisor.serve.broadcast()
+
+    async def supervisor_started(self) -> int:
         self.supervisor_pid = (await self._procs.pids)[0]
         return self.supervisor_pid
+
+    def forget_supervisor(self) -> None:
+        self._procs.kill()
+        self._supervisors += 1
+        self.supervisors_in_a_row += 1
+        # It may have started one more incarnation than it told of.
+        self.incarnation += 1
 
     def tell(self, endpoint: str, *arguments: object) -> None:
         with contextlib.suppress(SupervisionError):
@@ -64,5 +90,4 @@ class Replica:
         return await self._supervisor.invoke.call_one(method)
 
     async def kill(self) -> None:
-        if self.supervisors:
-            await self._procs.kill()
+        await self._procs.kill()

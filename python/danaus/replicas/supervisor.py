@@ -36,7 +36,9 @@ class Supervisor(Actor):
     async def serve(self) -> None:
         """Returns when the replica is given up, or its script has ended."""
         while self._failures_in_a_row < len(BACK_OFF):
-            await self._wanted.wait()
+            if not self._wanted.is_set():
+                self._tell("resting")
+                await self._wanted.wait()
             self._number += 1
             seat = replace(self._seat, incarnation=self._number)
             self._life = life = Incarnation(self._job, seat, self._events)
@@ -45,7 +47,6 @@ class Supervisor(Actor):
             if failure is None:
                 return
             if not self._wanted.is_set():
-                self._tell("rested")
                 continue
             self._tell("failed", failure=failure, pid=life.pids[failure.rank])
             self._failures_in_a_row += 1

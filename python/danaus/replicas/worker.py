@@ -46,22 +46,29 @@ class Worker(Actor):
 
     @endpoint
     def run(self, seat: Seat) -> Any:
-        """Gives the work's result, or Raised."""
-        global _raised
-        try:
-            seat = replace(seat, rank=self._rank, store_fd=self._store_fd)
-            self._work = self._make(seat, self._events.send)
+        def work() -> Any:
+            own_seat = replace(seat, rank=self._rank, store_fd=self._store_fd)
+            self._work = self._make(own_seat, self._events.send)
             return self._work.run()
+
+        return self._attempt(work)
+
+    @endpoint
+    def invoke(self, method: str) -> Any:
+        return self._attempt(getattr(self._work, method))
+
+    def _attempt(self, work: Callable[[], Any]) -> Any:
+        """Gives the result, or Raised."""
+        global _raised
+        _raised = None
+        try:
+            return work()
         except Exception as error:
             at = time.monotonic()
             failure = Failure(describe(error), self._rank, traceback.format_exc())
             _raised = Raised(failure, at, isinstance(error, FencedError))
             traceback.print_exc()
             return _raised
-
-    @endpoint
-    def invoke(self, method: str) -> Any:
-        return getattr(self._work, method)()
 
 
 class Attendant(Actor):

@@ -1,0 +1,120 @@
+"""`danaus launch`."""
+
+import os
+import shlex
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from danaus.cli.run import CONTEXT_SETTINGS, check_program
+from danaus.compat import install
+from danaus.errors import UsageError
+from danaus.launch.script import Script
+from danaus.replicas import controller, faults
+from danaus.replicas.job import FaultPlan, Job
+from danaus.replicas.views import say
+from danaus.train.preparation import new_directory
+from danaus.train.settings import seconds
+
+__all__ = ["CONTEXT_SETTINGS", "command"]
+
+_TORCH_PRELOAD = ("torch", "torch._dynamo", "danaus.ft.manager")
+
+
+def command(
+    program: Annotated[list[str], typer.Argument(help="SCRIPT or -m MODULE, then its arguments.")],
+    replicas: Annotated[int, typer.Option(min=1, max=1024, help="Copies of the script.")] = 2,
+    procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes a replica.")] = 1,
+    min_replicas: Annotated[int, typer.Option(min=1, help="The smallest quorum.")] = 1,
+    compat: Annotated[bool, typer.Option("--compat", help="Make `import torchft` work.")] = False,
+    preload: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="Import it once, for all restarts.")
+    ] = None,
+    fault: Annotated[
+        str, typer.Option(metavar="KINDS", help=f"Inject {', '.join(faults.FROM_OUTSIDE)}.")
+    ] = "none",
+    fault_every: Annotated[str, typer.Option(metavar="T", help="Time between faults.")] = "10s",
+    max_faults: Annotated[int | None, typer.Option(min=0, help="Faults to inject at most.")] = None,
+    seed: Annotated[int, typer.Option(help="For the choice of faults.")] = 0,
+    hang_timeout: Annotated[
+        str | None, typer.Option(metavar="T", help="How long a replica may make no progress.")
+    ] = None,
+    join_timeout: Annotated[
+        str, typer.Option(metavar="T", help="How long the first quorum waits for all.")
+    ] = "60s",
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory.")] = None,
+) -> int:
+    """Run your own training script on replicas that are restarted when they fail."""
+    check_program(program)
+    if min_replicas > replicas:
+        raise UsageError(f"--min-replicas {min_replicas} is more than --replicas {replicas}")
+    if compat:
+        install()
+    directory = (out or new_directory()).absolute()
+    job = Job(
+        title=f"Running {shlex.join(program)} on {replicas} x {procs} procs, in {directory}",
+        out=directory,
+        replicas=replicas,
+        procs=procs,
+        work=partial(Script, program, directory.name),
+        preload=_preload(preload or []),
+        env=_environment(replicas * procs),
+        min_replicas=min_replicas,
+        join_timeout=_duration("join_timeout", join_timeout),
+        hang_timeout=_duration("hang_timeout", hang_timeout) if hang_timeout else None,
+        faults=FaultPlan(_kinds(fault), _duration("fault_every", fault_every), max_faults, seed),
+    )
+    _claim(directory)
+    outcome = controller.run(job)
+    whole = bool(outcome.results) and outcome.signal is None
+    controller.say_totals(outcome.totals, well=whole)
+    say(f"Replicas that finished: {len(outcome.results)} of {replicas}")
+    say(f"Their output: {directory / 'logs'}")
+    return controller.conclude(directory, outcome, whole, finished=sorted(outcome.results))
+
+
+def _duration(field: str, text: str) -> float:
+    if (value := seconds(field, text)) <= 0:
+        raise UsageError(f"--{field.replace('_', '-')} must be above zero, not {text}")
+    return value
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    kinds = tuple(kind for kind in map(str.strip, text.split(",")) if kind != "none")
+    for kind in kinds:
+        if kind not in faults.FROM_OUTSIDE:
+            offered = ", ".join(faults.FROM_OUTSIDE)
+            raise UsageError(f"--fault has no kind {kind!r} for a script; it has {offered}")
+    return kinds
+
+
+def _preload(modules: list[str]) -> tuple[str, ...]:
+    for module in modules:
+        package = module.partition(".")[0]
+        if not package or find_spec(package) is None:
+            raise UsageError(f"--preload: there is no module {module!r}")
+    return (Script.__module__, *(_TORCH_PRELOAD if find_spec("torch") else ()), *modules)
+
+
+def _environment(procs: int) -> dict[str, str]:
+    """Defaults, which the user's own variables override."""
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // procs)),
+        # numpy would start threads at import, and a template must have none.
+        "OPENBLAS_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+def _claim(directory: Path) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / "events.jsonl").touch(exist_ok=False)
+    except OSError as error:
+        holds_run = (directory / "events.jsonl").exists()
+        problem = "it already holds a run" if holds_run else error.strerror
+        raise UsageError(f"--out {directory}: {problem}") from None

@@ -1,0 +1,1 @@
+"""`danaus launch`: a user's own training script, under supervision."""

@@ -1,0 +1,53 @@
+"""Lets a test steer real trainers, by making files in the folder that GATES names.
+
+hold          a trainer that starts waits, before it connects, until the file is gone
+refuse-R      replica R raises at each start
+raise-R-K-I   rank K of incarnation I of replica R raises in its loop
+"""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+import time
+
+
+def _exists(name):
+    return os.path.exists(os.path.join(os.environ["GATES"], name))
+
+
+def _steer(trainer_class):
+    start, forward = trainer_class.__init__, trainer_class._forward
+
+    def gated_start(self, settings, seat, report):
+        while _exists("hold"):
+            time.sleep(0.01)
+        if _exists(f"refuse-{seat.replica}"):
+            raise OSError(f"refused start {seat.incarnation}")
+        start(self, settings, seat, report)
+
+    def gated_forward(self, number):
+        seat = self._seat
+        if _exists(f"raise-{seat.replica}-{seat.rank}-{seat.incarnation}"):
+            raise ZeroDivisionError("told to fail")
+        return forward(self, number)
+
+    trainer_class.__init__, trainer_class._forward = gated_start, gated_forward
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module):
+        super().exec_module(module)
+        _steer(module.Trainer)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name != "danaus.train.trainer":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())
