@@ -53,6 +53,7 @@ class Orchestrator(Actor):
         self._closing: dict[str, Any] = {}
         self._signal: signal.Signals | None = None
         self._founded = False
+        self._quorum: list[int] = []
         self._steps_ended: str | None = None
         self._first_cause: str | None = None
         self._lighthouse_failures = 0
@@ -192,6 +193,7 @@ class Orchestrator(Actor):
         self._founded = True
 
     def _on_quorum(self, event: Event) -> None:
+        self._quorum = event["replicas"]
         self._record.add(event)
 
     def _on_nonfinite(self, event: Event) -> None:
@@ -224,6 +226,7 @@ class Orchestrator(Actor):
         )
 
     def _on_finished(self, event: Event) -> None:
+        self._record.add(event | {"event": "steps_ended"})
         self._steps_ended = event["reason"]
 
     def _on_state_lost(self, event: Event) -> None:
@@ -334,7 +337,7 @@ class Orchestrator(Actor):
             status = await self._keeper.status()
             if not status or status["finished"] or self._signal or not self._keeper.pid:
                 continue
-            healthy = {r.number for r in self._in_state("running") if r.evicted < r.incarnation}
+            healthy = {r.number for r in self._replicas if r.healthy}
             if fault := self._injector.choose(healthy & set(status["holders"]), time.time()):
                 self._record.note("fault_injected", kind=fault.kind, replica=fault.replica)
                 if fault.replica is None:
@@ -354,10 +357,11 @@ class Orchestrator(Actor):
         self._over.set()
 
     def _can_close(self) -> bool:
-        """A whole run waits for the replicas that are healing, so that all give a digest."""
-        waiting = self._steps_ended == "done" and not self._signal
-        unfinished = waiting and self._in_state("down", "running")
-        return bool(self._steps_ended and self._in_state("finished") and not unfinished)
+        """A whole run waits for replicas that are healing; a stopped one, only for its quorum."""
+        awaited = self._in_state("down", "running")
+        if self._steps_ended != "done" or self._signal:
+            awaited = [r for r in awaited if r.number in self._quorum and r.healthy]
+        return bool(self._steps_ended and self._in_state("finished") and not awaited)
 
     async def _close_with(self, method: str) -> None:
         """Calls it on one finished replica, and on another if that one dies."""

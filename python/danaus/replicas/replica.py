@@ -33,6 +33,10 @@ class Replica:
         self._credited_after = -1
 
     @property
+    def healthy(self) -> bool:
+        return self.state == "running" and self.evicted < self.incarnation
+
+    @property
     def unexplained(self) -> bool:
         """It is out of the quorum, and its supervisor has yet to say why."""
         return self.state in ("running", "finished") and self.evicted >= self.incarnation

@@ -3,6 +3,7 @@
 hold          a trainer that starts waits, before it connects, until the file is gone
 refuse-R      replica R raises at each start
 raise-R-K-I   rank K of incarnation I of replica R raises in its loop
+pause-S       once S steps are committed, trainers wait until the file is gone
 """
 
 import importlib.abc
@@ -28,6 +29,8 @@ def _steer(trainer_class):
 
     def gated_forward(self, number):
         seat = self._seat
+        while _exists(f"pause-{self._member.optimizer_steps}"):
+            time.sleep(0.01)
         if _exists(f"raise-{seat.replica}-{seat.rank}-{seat.incarnation}"):
             raise ZeroDivisionError("told to fail")
         return forward(self, number)

@@ -1,0 +1,22 @@
+"""A replica that cannot start is tried five times."""
+
+from running import QUICK, gated, train
+
+
+def test_one_replica_is_given_up_and_the_other_finishes(tmp_path):
+    (tmp_path / "refuse-1").touch()
+    run = train(tmp_path / "run", "--replicas", 2, "--steps", 3, *QUICK, env=gated(tmp_path))
+    causes = [failure["cause"] for failure in run.of("proc_failed")]
+    assert causes == [f"OSError: refused start {number}" for number in range(1, 6)]
+    assert "GAVE UP on replica 1" in run.output
+    assert list(run.summary["weights_sha256"]) == ["0"]
+    run.check_committed_once()
+
+
+def test_when_all_are_given_up_the_run_ends_with_the_first_cause(tmp_path):
+    (tmp_path / "refuse-0").touch()
+    (tmp_path / "refuse-1").touch()
+    run = train(tmp_path / "run", "--replicas", 2, *QUICK, status=1, env=gated(tmp_path))
+    assert len(run.of("proc_failed")) == 10
+    (last_word,) = (line for line in run.output.splitlines() if "every replica" in line)
+    assert last_word.endswith("OSError: refused start 1")

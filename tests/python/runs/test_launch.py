@@ -1,0 +1,104 @@
+"""`danaus launch` runs a user's script under supervision."""
+
+import json
+import signal
+import textwrap
+from pathlib import Path
+
+import pytest
+from running import Run
+
+PATIENT = ("--hang-timeout", "10m", "--join-timeout", "10m")
+
+
+def launch(tmp_path, source, *flags, arguments=()):
+    script = tmp_path / "script.py"
+    script.write_text(textwrap.dedent(source))
+    return Run(tmp_path / "run", *PATIENT, *flags, script, *arguments, command="launch")
+
+
+def test_a_script_gets_what_torchrun_gives_and_is_restarted(tmp_path):
+    source = """
+        import json, os, signal, sys
+        import torch, torch.distributed as dist
+
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        dist.init_process_group("gloo")
+        total = torch.tensor([dist.get_rank() + 1])
+        dist.all_reduce(total)
+        names = ("REPLICA_GROUP_ID", "LOCAL_RANK", "TORCHELASTIC_RESTART_COUNT")
+        seat = "".join(os.environ[name] for name in names)
+        if seat == "110":
+            sys.exit(7)
+        dist.barrier()
+        with open(os.path.join(sys.argv[1], seat + ".json"), "w") as file:
+            json.dump([__name__, sys.argv[2:], total.item()], file)
+        print("printed by", seat)
+    """
+    arguments = (tmp_path, "--replicas", "$HOME; x")
+    with launch(tmp_path, source, "--replicas", 2, "--procs", 2, arguments=arguments) as run:
+        run.finish()
+    seen = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    expected = ["__main__", ["--replicas", "$HOME; x"], 3]
+    assert seen == dict.fromkeys(("000", "010", "101", "111"), expected)
+    (failure,) = run.of("proc_failed")
+    assert (failure["replica"], failure["rank"]) == (1, 1)
+    assert "exit(7)" in failure["cause"]
+    assert run.summary["finished"] == [0, 1]
+    assert any("printed by 111" in log.read_text() for log in (run.out / "logs").iterdir())
+
+
+def test_a_torchft_script_trains_through_kills(tmp_path):
+    script = Path(__file__).with_name("torchft_script.py")
+    faults = ("--fault", "kill,lighthouse", "--fault-every", "50ms", "--max-faults", 4)
+    flags = ("--compat", "--replicas", 3, *PATIENT, *faults, script, tmp_path)
+    with Run(tmp_path / "run", *flags, command="launch") as run:
+        run.until(lambda: len(run.of("proc_failed")) == 4, "four faults")
+        last = run.of("proc_failed", role="trainer")[-1]["t"]
+        run.until(lambda: any(heal["t"] > last for heal in run.of("heal")), "the last heal")
+        run.wait_for_commit([0, 1, 2])
+        (tmp_path / "enough").touch()
+        run.finish()
+    weights = [path.read_text() for path in tmp_path.glob("weights-*")]
+    assert len(weights) == 3
+    assert len(set(weights)) == 1
+    steps = [commit["step"] for commit in run.of("commit")]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_a_signal_is_passed_on_and_nothing_is_restarted(tmp_path):
+    source = """
+        import pathlib, signal, sys, time
+
+        folder = pathlib.Path(sys.argv[1])
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit((folder / "saved").touch()))
+        (folder / "ready").touch()
+        while True:
+            time.sleep(0.01)
+    """
+    with launch(tmp_path, source, "--replicas", 1, arguments=[tmp_path]) as run:
+        run.wait_for("proc_started", role="trainer")
+        run.until((tmp_path / "ready").exists)
+        run.process.send_signal(signal.SIGTERM)
+        run.finish(1)
+    assert (tmp_path / "saved").exists()
+    assert len(run.of("proc_started", role="trainer")) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--replicas", 0), "--replicas"),
+        (("--min-replicas", 3), "more than --replicas 2"),
+        (("--fault", "nan"), "no kind 'nan'"),
+        (("--preload", "no_such_module"), "no module 'no_such_module'"),
+        (("--fault-every", "soon"), "must be a time"),
+        (("missing.py",), "no script missing.py"),
+    ],
+)
+def test_bad_flags_give_one_line(tmp_path, flags, words):
+    with launch(tmp_path, "", *flags) as run:
+        run.finish(2)
+    assert words in run.output
+    assert len(run.output.splitlines()) == 1
+    assert not run.out.exists()
