@@ -1,5 +1,7 @@
 """A script as the work of a run, in the surroundings that torchrun would give it."""
 
+import dataclasses
+import logging
 import os
 import runpy
 import socket
@@ -15,11 +17,24 @@ class ExitError(Exception):
     """The script exited with a status other than 0."""
 
 
+class _HealReporter(logging.Handler):
+    def __init__(self, replica: int, report: Report) -> None:
+        super().__init__()
+        self._replica, self._report = replica, report
+
+    def emit(self, record: logging.LogRecord) -> None:
+        heal = dataclasses.asdict(vars(record)["heal"])
+        self._report({"t": record.created, "event": "heal", "replica": self._replica, **heal})
+
+
 class Script:
     def __init__(self, command: list[str], run_id: str, seat: Seat, report: Report) -> None:
         self._command = command
         os.environ.update({name: str(value) for name, value in _variables(seat, run_id).items()})
         self._store = _serve_store(seat)
+        heals = logging.getLogger("danaus.ft.heals")
+        heals.setLevel(logging.INFO)
+        heals.addHandler(_HealReporter(seat.replica, report))
 
     def run(self) -> None:
         # Only the main thread may set signal handlers.

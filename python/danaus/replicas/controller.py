@@ -35,7 +35,7 @@ def say_totals(totals: Totals, well: bool) -> None:
     tokens = f", {totals.tokens:,} tokens" if totals.tokens else ""
     say(f"\n{totals.steps} steps{tokens}, {totals.seconds:.1f} s")
     say(f"Faults{' survived' if well else ''}: {totals.failures}")
-    if totals.failures:
+    if totals.failures and totals.steps:
         away = f"failed replicas were away for {totals.seconds_away:.1f} s in all"
         say(f"Time lost: {totals.seconds_lost:.2f} s by the survivors; {away}")
 

@@ -60,7 +60,8 @@ class Incarnation:
     def notice(self, failure: MeshFailure) -> None:
         if f"{self.name}." in failure.mesh_name:
             rank = min(failure.crashed_ranks, default=0)
-            self.condemn(Failure(failure.cause, rank, failure.traceback or failure.stderr_tail))
+            trace = failure.traceback or failure.stderr_tail or None
+            self.condemn(Failure(failure.cause, rank, trace))
 
     def arm(self, kind: str, rank: int) -> None:
         with contextlib.suppress(SupervisionError):

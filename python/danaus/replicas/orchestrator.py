@@ -109,7 +109,7 @@ class Orchestrator(Actor):
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._over.is_set():
             return True
-        account = {"cause": failure.cause, "traceback": failure.traceback}
+        account = {"cause": failure.cause, "traceback": failure.traceback or None}
         if this_host().agent_pid != self._agent_pid:
             self._record.proc("proc_failed", "agent", self._agent_pid, **account)
             self._fail(f"the host agent was lost, and all procs with it: {failure.cause}")
@@ -198,6 +198,10 @@ class Orchestrator(Actor):
 
     def _on_nonfinite(self, event: Event) -> None:
         self._record.add(event)
+
+    def _on_unsaved(self, event: Event) -> None:
+        cause = f"the Lighthouse cannot save its state, so it cannot be replaced: {event['cause']}"
+        self._record.note("warning", cause=cause)
 
     def _on_commit(self, event: Event) -> None:
         self._record.add(event)

@@ -13,7 +13,7 @@ class Training:
         self._trainer = Trainer(settings, seat, report)
 
     def run(self) -> Result | None:
-        from danaus.ft.errors import PoisonedError
+        from danaus.ft.member import PoisonedError
 
         try:
             return self._trainer.run()
