@@ -13,9 +13,13 @@ static danaus_cause stopped(const char *reason) {
     return (danaus_cause){.kind = DANAUS_CAUSE_STOPPED, .text = reason};
 }
 
+static bool is_buried(const dn_supervisor *self, uint64_t node) {
+    return dn_fates_find(&self->fates, (danaus_address){node, 0}) != NULL;
+}
+
 static void notify(dn_supervisor *self, uint64_t node, dn_notice_kind kind, uint64_t subject,
                    const danaus_cause *cause) {
-    if (!dn_fates_find(&self->fates, (danaus_address){node, 0}))
+    if (!is_buried(self, node))
         self->actions->send(self->context, node, &(dn_notice){kind, subject, *cause});
 }
 
@@ -275,6 +279,8 @@ void dn_supervision_adopt(dn_supervisor *self, dn_actor *owner, uint64_t proc, u
 
 dn_actor *dn_supervision_birth(dn_supervisor *self, uint64_t port, danaus_address owner,
                                uint32_t rank, uint64_t now_ns) {
+    if (is_buried(self, owner.node)) /* the agent has yet to kill it */
+        return NULL;
     dn_actor *actor = dn_supervision_find(self, port, now_ns);
     if (!actor || actor->state != DN_UNBORN) {
         danaus_cause taken = {.kind = DANAUS_CAUSE_FAILED, .text = "its mesh number was in use"};
@@ -429,10 +435,6 @@ static void node_ended(dn_supervisor *self, uint64_t node, const danaus_cause *c
         }
 }
 
-static bool is_buried(const dn_supervisor *self, uint64_t node) {
-    return dn_fates_find(&self->fates, (danaus_address){node, 0}) != NULL;
-}
-
 void dn_supervision_proc_ended(dn_supervisor *self, uint64_t proc, const danaus_cause *cause,
                                uint64_t now_ns) {
     if (!dn_supervision_keeps(self, proc))
@@ -499,7 +501,8 @@ void dn_supervision_notice(dn_supervisor *self, uint64_t from, const dn_notice *
         actor_ended(self, (danaus_address){from, subject}, &notice->cause, now_ns);
         break;
     case DN_NOTICE_ADOPTED:
-        if (!is_buried(self, subject)) {
+        /* A keeper that is buried, though not yet killed, will give no account. */
+        if (!is_buried(self, subject) && !is_buried(self, from)) {
             remote_of(self, subject)->keeper = from;
             remote_of(self, subject)->deadline_ns = DANAUS_FOREVER;
         }
