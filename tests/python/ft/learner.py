@@ -1,0 +1,249 @@
+"""A small training job, as a user would write it, that suffers faults on request."""
+
+import contextlib
+import ctypes
+import hashlib
+import math
+import os
+import signal
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from danaus.ft.deferred import DataParallel
+from danaus.ft.member import Member
+from danaus.ft.rounds import DiLoCo, LocalSGD
+
+
+@dataclass(frozen=True)
+class Job:
+    sync: str = "ddp"
+    options: dict = field(default_factory=dict)
+    """For the sync class."""
+    member: dict = field(default_factory=dict)
+    ranks: int = 1
+    dtype: torch.dtype = torch.float64
+    width: int = 24
+    dropout: float = 0.0
+    poison: int | None = None
+    pause: float = 0.001
+    """Seconds a microbatch, which keeps a run that waits for its test from getting very long."""
+
+
+def make_model(job):
+    torch.manual_seed(0)
+    layers = nn.Linear(6, job.width), nn.Linear(job.width, job.width), nn.Linear(job.width, 2)
+    model = nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Dropout(job.dropout), layers[2])
+    return model.to(job.dtype)
+
+
+def make_optimizer(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    # The rate is different at each step, and follows from the one before.
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+
+
+def fragments(model, count):
+    layers = [list(layer.parameters()) for layer in model[::2]]
+    return layers if count == 3 else [list(model.parameters())]
+
+
+def tokens_in(number):
+    """Unequal, so that a wrong weighting shows."""
+    return 4 + 2 * (number % 3)
+
+
+def loss_of(model, job, number, rank=0, ranks=1):
+    generator = torch.Generator().manual_seed(number)
+    inputs = torch.randn(tokens_in(number), 6, generator=generator).to(job.dtype)[rank::ranks]
+    loss = (model(inputs) - inputs[:, :2].sin()).square().mean()
+    return loss * math.nan if number == job.poison else loss
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+
+
+def digest(tensors):
+    data = (whole(tensor).reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in tensors)
+    return hashlib.sha256(b"".join(data)).hexdigest()
+
+
+class Learner:
+    """Takes orders from `pipe` before each microbatch, and sends events back."""
+
+    def __init__(self, job, pipe, lighthouse, replica, incarnation, rank):
+        self.job, self.pipe, self.rank = job, pipe, rank
+        self.computed = []
+        self.spoil = False
+        self.model = make_model(job)
+        if job.ranks > 1:
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = init_device_mesh("cpu", (job.ranks,))
+            for module in (*self.model[::2], self.model):
+                fully_shard(module, mesh=mesh)
+        self.parameters = list(self.model.parameters())
+        self.optimizer, self.schedule = make_optimizer(self.model)
+        self.member = member = Member(
+            lighthouse,
+            replica=replica,
+            incarnation=incarnation,
+            rank=rank,
+            ranks=job.ranks,
+            on_heal=lambda report: self.tell("healed", report=report),
+            **job.member,
+        )
+        ddp = job.sync == "ddp"
+        member.register("optimizer", self.load_optimizer, self.optimizer.state_dict, shared=ddp)
+        member.register("schedule", self.schedule.load_state_dict, self.schedule.state_dict)
+        options = dict(job.options)
+        if ddp:
+            member.register_tensors(dict(self.model.named_parameters()), shared=True)
+            self.sync = DataParallel(member, self.parameters, self.apply, **options)
+        elif job.sync == "localsgd":
+            self.sync = LocalSGD(member, self.parameters, **options)
+        else:
+            parts = fragments(self.model, options.pop("fragments", 1))
+            self.sync = DiLoCo(member, parts, **options)
+
+    def tell(self, event, **fields):
+        self.pipe.send({"event": event, **fields})
+
+    def load_optimizer(self, state):
+        self.tell("loaded")
+        self.optimizer.load_state_dict(state)
+
+    def apply(self, step):
+        assert step == self.schedule.last_epoch, "a step was skipped or taken twice"
+        nn.utils.clip_grad_norm_(self.parameters, 0.5)
+        self.optimizer.step()
+        self.schedule.step()
+
+    def forward(self, number):
+        while self.pipe.poll():
+            name, *arguments = self.pipe.recv()
+            getattr(self, name)(*arguments)
+        time.sleep(self.job.pause)
+        self.computed.append(number)
+        loss = loss_of(self.model, self.job, number, self.rank, self.job.ranks)
+        if self.spoil:
+            self.spoil = False
+            loss = loss * math.nan
+        return loss, tokens_in(number)
+
+    def run(self):
+        self.member.join(lambda: self.tell("founded"))
+        if self.job.sync == "ddp":
+            while self.sync.step(self.forward):
+                pass
+        else:
+            self.run_rounds()
+        moments = [t for p in self.parameters for t in self.optimizer.state[p].values()]
+        outer = getattr(self.sync, "outer_momentum", {})
+        self.tell(
+            "finished",
+            step=self.member.optimizer_steps,
+            weights=[whole(p).double().numpy() for p in self.parameters],
+            digest=digest(self.parameters),
+            moments=digest(moments),
+            outer=digest(outer.values()),
+            rate=self.schedule.get_last_lr()[0],
+            computed=self.computed,
+            bytes_sent=self.member.group.bytes_sent,
+        )
+
+    def run_rounds(self):
+        while inner := self.sync.begin():
+            loss, tokens = self.forward(inner.batch)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            self.schedule.step()
+            self.sync.end(tokens=tokens, loss=loss.item())
+
+    # Orders.
+
+    def nan(self):
+        self.spoil = True
+
+    def flip_bit(self):
+        self.parameters[0].detach().view(torch.uint8)[0, 0] ^= 1
+
+    def hang(self):
+        while True:
+            ctypes.PyDLL(None).pause()
+
+    def break_comms(self):
+        self.member.group.close()
+
+    def signal_in(self, method, number):
+        """Sends itself a signal as it next enters that method of its member: at "wait" its part of
+        an all-reduce is under way, and at "vote" it has the result."""
+        original = getattr(self.member, method)
+
+        def signalled(*arguments, **keywords):
+            setattr(self.member, method, original)
+            os.kill(os.getpid(), number)
+            if number == signal.SIGSTOP:
+                self.tell("woke", confirmed=self.member.confirm())
+            return original(*arguments, **keywords)
+
+        setattr(self.member, method, signalled)
+
+    def hold(self):
+        """Stays in this microbatch until the next order."""
+        self.tell("held")
+        with self.member.busy():
+            self.pipe.recv()
+
+    def count_resources(self):
+        self.tell("resources", **resources())
+
+
+def resources():
+    links = []
+    for fd in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            links.append(os.readlink(fd))
+    return {
+        "descriptors": len(links),
+        "threads": len(os.listdir("/proc/self/task")),
+        "segments": Path("/proc/self/maps").read_text().count("memfd:"),
+        "regions": sum("danaus-region" in link for link in links),
+        "rss": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
+    }
+
+
+def main(job, pipe, lighthouse, replica, incarnation, rank, store):
+    torch.set_num_threads(1)
+    if job.ranks > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group(
+            "gloo", init_method=f"file://{store}", rank=rank, world_size=job.ranks
+        )
+    learner = Learner(job, pipe, lighthouse, replica, incarnation, rank)
+    try:
+        learner.run()
+    except Exception as error:
+        learner.tell("failed", error=error, step=learner.member.optimizer_steps)
+        raise
+    # It is a donor until the test ends.
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.recv()
+
+
+def serve_lighthouse(pipe, bind, options):
+    from danaus._quorum import Lighthouse
+
+    lighthouse = Lighthouse(bind, **options)
+    pipe.send(lighthouse.address)
+    with contextlib.suppress(EOFError):
+        while True:
+            method, *arguments = pipe.recv()
+            pipe.send(getattr(lighthouse, method)(*arguments))
