@@ -486,8 +486,8 @@ class Member:
             self._donor.park()
             if plan.finished == "poisoned":
                 raise PoisonedError(
-                    f"step {plan.step + 1} cannot commit: a microbatch gives a non-finite gradient"
-                    " wherever it is tried"
+                    f"step {plan.step + 1} cannot commit: microbatch {plan.poisoned} gives a"
+                    " non-finite gradient wherever it is tried"
                 )
             return None
         assert plan.index is not None
@@ -545,4 +545,4 @@ class Member:
 def _as_eviction(error: FencedError) -> EvictedError:
     if isinstance(error, EvictedError):
         return error
-    return (StateLostError if "every holder of the state is gone" in str(error) else EvictedError)(str(error))
+    return (StateLostError if "evicted: state_lost" in str(error) else EvictedError)(str(error))

@@ -40,6 +40,11 @@ class Rank(Child):
     def signal(self, number):
         os.kill(self.process.pid, number)
 
+    def resources(self):
+        count = len(self.events("resources"))
+        self.order("count_resources")
+        return self.wait_for("resources", count + 1)
+
     def freeze_in(self, method):
         self.order("signal_in", method, signal.SIGSTOP)
         stat = Path(f"/proc/{self.process.pid}/stat")
@@ -53,8 +58,9 @@ class Rank(Child):
 
     def wait_for(self, kind, count=1):
         def arrived():
+            alive = self.process.is_alive()
             found = self.events(kind)[count - 1 :]
-            assert found or not self.events("failed"), self.events("failed")
+            assert found or alive, f"it ended with {self.process.exitcode}: {self.events('failed')}"
             return found
 
         return wait_until(arrived, kind)[0]
@@ -100,9 +106,9 @@ class Cluster:
         self.kill(replica)
         return self.start(replica, job)
 
-    def evict(self, replica):
+    def evict(self, replica, rejoins=0):
         """As a supervisor does when it has given up on a silent replica."""
-        self.ask("confirm_dead", replica, self._incarnations[replica])
+        self.ask("confirm_dead", replica, self._incarnations[replica] + rejoins)
 
     def replace_lighthouse(self):
         self._lighthouse.kill()

@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import hashlib
 import math
 import os
-import signal
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -28,6 +28,7 @@ class Job:
     dtype: torch.dtype = torch.float64
     width: int = 24
     dropout: float = 0.0
+    hold_on_load: bool = False
     poison: int | None = None
     pause: float = 0.001
     """Seconds a microbatch, which keeps a run that waits for its test from getting very long."""
@@ -117,6 +118,9 @@ class Learner:
     def load_optimizer(self, state):
         self.tell("loaded")
         self.optimizer.load_state_dict(state)
+        if self.job.hold_on_load:
+            self.job = replace(self.job, hold_on_load=False)
+            self.hold()
 
     def apply(self, step):
         assert step == self.schedule.last_epoch, "a step was skipped or taken twice"
@@ -187,16 +191,15 @@ class Learner:
         original = getattr(self.member, method)
 
         def signalled(*arguments, **keywords):
-            setattr(self.member, method, original)
-            os.kill(os.getpid(), number)
-            if number == signal.SIGSTOP:
+            if vars(self.member).pop(method, None):
+                os.kill(os.getpid(), number)
                 self.tell("woke", confirmed=self.member.confirm())
             return original(*arguments, **keywords)
 
         setattr(self.member, method, signalled)
 
     def hold(self):
-        """Stays in this microbatch until the next order."""
+        """Stays where it is until the next order."""
         self.tell("held")
         with self.member.busy():
             self.pipe.recv()
@@ -221,6 +224,8 @@ def resources():
 
 def main(job, pipe, lighthouse, replica, incarnation, rank, store):
     torch.set_num_threads(1)
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(12)  # DEBUG
     if job.ranks > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group(
