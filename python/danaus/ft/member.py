@@ -465,7 +465,8 @@ class Member:
             report = joiner.finish(plan)
         finally:
             joiner.disconnect()
-        link.healed()
+        if plan.index is not None:
+            link.healed()
         _log.info("healed: %s", report)
         if self._on_heal:
             self._on_heal(report)

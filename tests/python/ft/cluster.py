@@ -14,7 +14,9 @@ from waiting import PATIENCE, wait_until
 
 # Forking a server that has the imports done saves seconds for each process.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+_processes.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "danaus.ft.deferred", "danaus.ft.rounds"]
+)
 
 
 class Child:

@@ -176,7 +176,7 @@ class Learner:
         self.spoil = True
 
     def flip_bit(self):
-        self.parameters[0].detach().view(torch.uint8)[0, 0] ^= 1
+        self.parameters[0].detach().view(torch.uint8)[0, 1] ^= 1
 
     def hang(self):
         while True:
@@ -225,7 +225,6 @@ def resources():
 def main(job, pipe, lighthouse, replica, incarnation, rank, store):
     torch.set_num_threads(1)
     faulthandler.enable()
-    faulthandler.dump_traceback_later(12)  # DEBUG
     if job.ranks > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group(

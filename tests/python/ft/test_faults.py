@@ -167,6 +167,7 @@ def test_a_joiner_whose_last_donor_dies_is_told_that_the_state_is_lost(cluster):
     assert isinstance(joiner.wait_for("failed")["error"], StateLostError)
 
 
+@pytest.mark.slow
 def test_twenty_kills_commit_each_microbatch_once(cluster):
     run = cluster(DDP, 3)
     for kill in range(20):
