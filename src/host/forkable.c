@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -13,8 +12,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-/* A thread that has been joined is still listed for a moment. */
-enum { THREAD_EXIT_POLLS = 100, THREAD_EXIT_POLL_MS = 2 };
+enum { PF_EXITING = 0x4, FIELDS_BEFORE_FLAGS = 7 };
 
 typedef struct fd_path {
     char text[32];
@@ -64,13 +62,29 @@ static danaus_status check_descriptors(int control, dn_open_files *files) {
     return status;
 }
 
+/* A thread that has been joined is still listed for a moment, but flagged as exiting. */
+static bool is_running(const char *thread) {
+    char *path = dn_format("/proc/self/task/%s/stat", thread);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    free(path);
+    if (fd < 0)
+        return errno != ENOENT && errno != ESRCH;
+    char line[512] = "";
+    ssize_t size = read(fd, line, sizeof line - 1);
+    close(fd);
+    const char *field = size > 0 ? strrchr(line, ')') : NULL;
+    for (int i = 0; field && i < FIELDS_BEFORE_FLAGS; i++)
+        field = strchr(field + 1, ' ');
+    return field && !(strtoul(field, NULL, 10) & PF_EXITING);
+}
+
 static bool has_one_thread(void) {
     DIR *tasks = opendir("/proc/self/task");
     if (!tasks)
         return false;
     int count = 0;
     for (struct dirent *task; (task = readdir(tasks));)
-        count += task->d_name[0] != '.';
+        count += task->d_name[0] != '.' && is_running(task->d_name);
     closedir(tasks);
     return count == 1;
 }
@@ -84,12 +98,7 @@ static bool threads_stop_for_fork(const danaus_fork_hooks *hooks) {
     hooks->in_parent();
     if (child > 0)
         TEMP_FAILURE_RETRY(waitpid(child, NULL, 0));
-    for (int i = 0; i < THREAD_EXIT_POLLS; i++) {
-        if (has_one_thread())
-            return true;
-        poll(NULL, 0, THREAD_EXIT_POLL_MS);
-    }
-    return false;
+    return has_one_thread();
 }
 
 danaus_status dn_check_forkable(int control, const danaus_fork_hooks *hooks, dn_open_files *files) {

@@ -31,7 +31,7 @@ def _texts(body: bytes) -> list[str]:
 
 
 def list_processes(address: str, timeout: float) -> list[Process]:
-    """The agent itself, then its procs, templates and spares. None if it is gone or another's."""
+    """The agent itself, then its procs, templates and spares. Empty if it is gone or foreign."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as agent:
         agent.settimeout(timeout)
         if agent.connect_ex(address.replace("@", "\0", 1)):

@@ -1,6 +1,5 @@
 """The controller's end of log streaming: labels the procs' lines, merges them, and prints them."""
 
-import atexit
 import re
 import sys
 import threading
@@ -165,7 +164,6 @@ class _Printer:
 _printer = _Printer()
 on_lines = _printer.on_lines
 flush = _printer.flush
-atexit.register(flush)
 
 _cell_callbacks: set[Callable[[], None]] = set()
 

@@ -221,14 +221,12 @@ static void what_a_fork_would_break_starts_from_spares(void **state) {
     assert_int_equal(status_of(test, "thread", "", ""), EXIT_ORIGINAL);
 }
 
-/* A thread that is slow to be unlisted may, rightly, cost a template its forks. */
 static void a_pool_that_stops_for_a_fork_is_no_obstacle(void **state) {
 #ifdef __SANITIZE_THREAD__
     skip(); /* it starts a thread of its own along with the pool */
 #endif
     require_forks();
-    for (char key[] = "a"; status_of(*state, "pool", key, "") != EXIT_COPY; key[0]++)
-        assert_true(key[0] < 'z');
+    assert_int_equal(status_of(*state, "pool", "", ""), EXIT_COPY);
 }
 
 static void a_template_that_cannot_load_fails_its_procs(void **state) {

@@ -33,7 +33,7 @@ class Worker(Actor):
 class Boss(Actor):
     @endpoint
     def hire(self):
-        procs = this_host().spawn_procs({"at": 3}, name="floor")
+        procs = this_host().spawn_procs({"at": 3}, name="floor", preload=["driver"])
         self.workers = procs.spawn("workers", Worker)
         pids = list(self.workers.pid.call().get().values())
         self.workers.slice(at=1).hold_the_gil.broadcast()
@@ -52,6 +52,7 @@ sys.stdin.read()
 def pids(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ps")
     (folder / "hanging.py").write_text(PROGRAM)
+    (folder / "driver.py").write_text("device = open('/dev/full')")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "hanging.py"], cwd=folder, **pipes) as program:
         try:
@@ -105,11 +106,12 @@ def test_each_proc_and_actor_is_below_its_owner(pids):
         ("proc office[0]", 1, boss),
     ]
     assert "hanging.py" in output
-    assert re.search(r"^host agent: pid \d+\n(template|spare): pid \d+", output, re.MULTILINE)
+    assert re.search(r"^host agent: pid \d+$", output, re.MULTILINE)
+    assert re.search(r"^spare: pid \d+, not forked: it has /dev/full open$", output, re.MULTILINE)
 
 
 def test_an_actor_that_holds_the_gil_shows_its_endpoint_and_queue(pids):
-    assert rows(ps(pids["root"]))["workers[1]"][-2:] == ["hold_the_gil", "5"]
+    wait_until(lambda: rows(ps(pids["root"]))["workers[1]"][-2:] == ["hold_the_gil", "5"])
 
 
 def test_stacks_show_where_it_hangs(pids):
