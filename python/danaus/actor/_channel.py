@@ -41,7 +41,7 @@ class Port(Generic[T]):
 
     def _send(self, value: object, tag: int) -> None:
         if self._once and self._used:
-            raise ValueError("this port carries one message, and has already sent it")
+            raise RuntimeError("this port carries one message, and has already sent it")
         if self._address is not None:
             node, port = self._address
             tag |= _actor.REPLY_UNRANKED if self._rank is None else 0
@@ -80,7 +80,7 @@ class _Arrival(Future[T]):
 
     def _take(self) -> _actor.Message | Exception | None:
         if self._inbox.spent:
-            return ValueError("this channel carries one message, which has been received")
+            return RuntimeError("this channel carries one message, which has been received")
         try:
             message = self._inbox.port.receive(_actor.MAIL, 0)
         except ClosedError as error:

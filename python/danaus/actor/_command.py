@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,6 +54,14 @@ def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
 
+def _is_script(program: str) -> bool:
+    try:
+        with open(shutil.which(program) or program, "rb") as file:
+            return file.read(2) == b"#!"
+    except OSError:
+        return False
+
+
 def launch_options(
     command: BootstrapCommand,
     inherited: Mapping[bytes, bytes],
@@ -63,9 +72,10 @@ def launch_options(
     env = {**inherited, **_encoded(command.env)}
     argv = [command.arg0 or command.program, *command.args]
     key = None
-    # Another command may be a wrapper that has to run for each proc.
-    if tuple(command.args) == _ARGS:
-        argv += [",".join(preload), *path] if preload else []
+    if tuple(command.args) == _ARGS and preload:
+        argv += [",".join(preload), *path]
+    # Any other command may be a wrapper that has to run for each proc.
+    if tuple(command.args) == _ARGS and not _is_script(command.program):
         early = tuple(map(os.fsencode, _READ_AT_START + (_READ_AT_IMPORT if preload else ())))
         key = repr(sorted(item for item in env.items() if item[0].startswith(early))).encode()
     return {

@@ -48,8 +48,8 @@ def _load_storage(data: Any, dtype: Any) -> Any:
     storage = torch.UntypedStorage(len(data))
     if len(data):
         storage.copy_(torch.frombuffer(data, dtype=torch.uint8).untyped_storage())
-    if dtype is None:
-        return storage
+    # Torch rebuilds tensors from typed storages, even those that it pickled untyped.
+    dtype = dtype or torch.uint8
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
