@@ -253,7 +253,7 @@ static void forks_that_keep_failing_end_in_an_account(void **state) {
 }
 
 static void a_template_may_run_under_a_wrapper(void **state) {
-    const char *const kinds[] = {"plain", "device"};
+    const char *const kinds[] = {"plain", "thread"};
     for (size_t i = 0; i < DN_COUNT(kinds); i++) {
         const char *const argv[] = {"sh", "-c", "\"$0\" $1; exit", own_path(), kinds[i], NULL};
         uint64_t id = spawn(*state, (danaus_proc_options){.argv = argv,
