@@ -74,7 +74,9 @@ class ActorMesh(MeshTrait, Generic[A]):
         """Lets the actors handle what they have queued and clean up. The procs carry on."""
         members, owner = self._members, self._owner
         if owner is None:
-            raise NotImplementedError(f"cannot stop a slice or copy of {members.name}: it does not own it")
+            raise NotImplementedError(
+                f"cannot stop a slice or copy of {members.name}: it does not own it"
+            )
         call = _actor.Route(members.nodes, members.mesh_id).stop(owner._port, reason)
         owner._owned.stopped(members, reason)
         return Replies(call, Callee(members, "stop"), nothing)

@@ -49,7 +49,10 @@ def rounds(kind, count):
 
     # The slack is for a last round that is still being cleared away, and for pooled segments.
     def growth():
-        return [[b - a for a, b in zip(old, usage(pid), strict=True)] for pid, old in zip(pids, before, strict=True)]
+        return [
+            [b - a for a, b in zip(old, usage(pid), strict=True)]
+            for pid, old in zip(pids, before, strict=True)
+        ]
 
     def is_flat():
         return all(max(counts) <= 4 and rss < 6 << 20 for *counts, rss in growth())

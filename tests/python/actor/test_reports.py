@@ -23,7 +23,9 @@ class Parent(Actor):
     def __init__(self, depth):
         procs = this_host().spawn_procs()
         self.depth = depth
-        self.child = procs.spawn("middle", Parent, depth - 1) if depth else procs.spawn("leaf", Worker)
+        self.child = (
+            procs.spawn("middle", Parent, depth - 1) if depth else procs.spawn("leaf", Worker)
+        )
 
     @endpoint
     def pass_down(self, function, *args):
