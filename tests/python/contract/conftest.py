@@ -10,6 +10,7 @@ import danaus.actor
 import waiting
 from contract import helpers
 from danaus.actor import this_host
+from danaus.config import configured
 
 if ON_MONARCH:
     # Its extra reports may arrive between two tests, where the default hook would end the run.
@@ -25,6 +26,14 @@ def _classes_travel_by_value(request):
     yield
     for module in modules:
         cloudpickle.unregister_pickle_by_value(module)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _patient_timeouts():
+    """So that none fires on a slow machine. A test of one shortens it."""
+    keys = ("cleanup", "stop_actor", "process_exit", "message_delivery", "mesh_attach_config")
+    with configured(**{f"{key}_timeout": f"{waiting.PATIENCE}s" for key in keys}):
+        yield
 
 
 class Faults(list):
@@ -51,7 +60,7 @@ def faults(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def procs():
+def procs(_patient_timeouts):
     """Two by two procs that a file's tests share, so nothing on them may fail."""
     procs = this_host().spawn_procs({"rows": 2, "gpus": 2})
     yield procs

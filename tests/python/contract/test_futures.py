@@ -86,6 +86,7 @@ def test_several_threads_may_wait_for_one_future(worker, gate):
 
 def test_ctrl_c_interrupts_get(tmp_path):
     def program():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         _, receiver = Channel.open()
         try:
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -61,15 +61,16 @@ def test_streamed_lines_keep_their_stream_and_name_their_rank(tmp_path):
 
 @pytest.mark.parametrize(
     "flush",
-    [
-        "stop",
-        *(pytest.param(when, marks=danaus_only("may lose lines")) for when in ("window", "exit")),
-    ],
+    ["stop", *(pytest.param(at, marks=danaus_only("may lose lines")) for at in ("window", "exit"))],
 )
-def test_similar_lines_merge_within_a_window(tmp_path, flush):
+def test_similar_lines_merge_until_the_window_is_flushed(tmp_path, flush):
     def program(flush):
+        def wait_for_output(text):
+            wait_until(lambda: text in Path("stdout").read_text())
+
         configure(enable_log_forwarding=True)
-        procs = this_host().spawn_procs({"gpus": 2})
+        procs, unmerged = (this_host().spawn_procs({"gpus": size}) for size in (2, 1))
+        asyncio.run(unmerged.logging_option(stream_to_client=True))
         asyncio.run(procs.logging_option(stream_to_client=True, aggregate_window_sec=3600))
         worker = procs.spawn("worker", Worker)
         worker.run.call(lambda: [print(f"finished training step {n}") for n in range(5)]).get()
@@ -77,8 +78,10 @@ def test_similar_lines_merge_within_a_window(tmp_path, flush):
             asyncio.run(procs.logging_option(stream_to_client=True))
         elif flush == "stop":
             procs.stop().get()
-        if flush != "exit":
-            wait_until(lambda: "similar" in Path("stdout").read_text())
+        else:
+            # An exit waits only briefly for lines on their way, so follow them with another.
+            unmerged.spawn("worker", Worker).run.call(print, "a later line").get()
+        wait_for_output("a later line" if flush == "exit" else "similar")
 
     stdout = re.sub(r"\x1b\[\d+m", "", run_program(program, tmp_path, flush=flush).stdout)
     assert re.search(r"\[10 similar log lines\].*finished training step", stdout), stdout

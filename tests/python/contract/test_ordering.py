@@ -1,9 +1,10 @@
 """M1: one sender's messages reach each actor once and in order, whatever carries them."""
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from danaus.actor import Actor, Channel, endpoint, send
+from properties import examples
 
 ADVERBS = ("call", "call_one", "choose", "broadcast", "stream", "send")
 INDICES = (0, 1, slice(None), slice(1, 2), slice(0, 2, 2))
@@ -63,7 +64,7 @@ def ranks_of(dims):
     return {2 * row + gpu for row in rows for gpu in gpus}
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@examples(30)
 @given(recorder=st.sampled_from((SyncRecorder, AsyncRecorder)), messages=messages)
 def test_order_holds_under_any_mix_of_adverbs_and_slices(procs, recorder, messages):
     recorders = procs.spawn("recorders", recorder)

@@ -259,7 +259,7 @@ def test_shutdown_context_stops_all_and_may_be_repeated(tmp_path):
     run_program(program, tmp_path)
 
 
-def test_the_end_of_the_script_cleans_up_and_stops_all(tmp_path):
+def test_the_end_of_the_script_stops_its_procs(tmp_path):
     def program():
         print(this_host().spawn_procs().spawn("worker", Worker).pid.call_one().get())
 

@@ -47,6 +47,7 @@ def test_importing_actor_loads_no_torch(tmp_path):
     assert run_program(program, tmp_path).stdout == "False False\n"
 
 
+@pytest.mark.slow
 def test_tensors_go_by_value(tmp_path):
     def program():
         import torch

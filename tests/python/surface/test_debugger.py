@@ -10,7 +10,7 @@ import pytest
 
 from contract.programs import finish_program, start_program
 from danaus.actor import Actor, current_rank, endpoint, this_host
-from danaus.debugger import _ranks
+from danaus.debugger import _ranks, _socket
 from danaus.mesh import Extent, Point
 from waiting import PATIENCE, wait_until
 
@@ -77,27 +77,25 @@ def test_list_attach_cast_and_continue(debuggee):
     table = debuggee.type("list", "quit")
     assert re.search(r"scaler +2 +\{'hosts': 1/2, 'gpus': 0/2\} +\S+ +Scaler.scale +\d+", table)
 
+    source = (debuggee.folder / "program.py").read_text().splitlines()
+    last_line = source.index("        return value") + 1
+    to_the_end = f"until {last_line}"
     attached = debuggee.type(
-        "attach scaler 1", "list", "value = 7", "next", "p value + 1", "detach"
+        "attach scaler 1", "list", "value = 7", to_the_end, "p value + 1", "detach"
     )
-    assert "->\t        value *= 10" in attached
+    assert "\t        value = current_rank().rank\n" in attached
     assert "(scaler 1) 71\n" in attached
 
     cast = debuggee.type(
         "cast scaler ranks(hosts=1) p value * 111",
         "cast scaler ranks(0) continue",
-        "a scaler 2",
-        "next",
-        "next",
-        "next",
+        *("a scaler 2", to_the_end, "next", "next"),
         "list",
     )
     assert "[scaler 2] 222\n[scaler 3] 333\n" in cast
     after_the_end = cast.partition("The endpoint of scaler 2 has ended.")[2]
     assert re.findall(r"scaler +(\d)", after_the_end) == ["1", "3"]
 
-    source = (debuggee.folder / "program.py").read_text().splitlines()
-    last_line = source.index("        return value") + 1
     assert "Breakpoint 1" in debuggee.type(f"cast scaler ranks(3) break {last_line}", "continue")
     assert debuggee.output() == "[0, 70, 20, 30]\n"
 
@@ -112,22 +110,38 @@ def test_mistakes_at_the_prompt_are_explained(debuggee):
     assert debuggee.output() == "[0, 10, 20, 30]\n"
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_is_turned_away(debuggee):
+    debuggee.start(four_parked_actors, parked=4)
+    stranger = (
+        "import os, socket; os.setuid(65534); connection = socket.socket(socket.AF_UNIX); "
+        f"connection.connect({_socket._address(debuggee.port)!r}); print(connection.recv(99))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", stranger], timeout=PATIENCE) == b"b''\n"
+
+
 def test_an_exception_after_a_breakpoint_opens_a_post_mortem_on_shipped_source(debuggee):
     def program():
         import linecache
 
         # As in a notebook, only this process has the source.
-        cell = "async def divide(self, divisor):\n    breakpoint()\n    return 1 / divisor\n"
+        cell = "def invert(divisor):\n    breakpoint()\n    return 1 / divisor\n"
         linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(True), "<cell 1>")
         exec(compile(cell, "<cell 1>", "exec"), globals())
-        divider = type("Divider", (Actor,), {"divide": endpoint(globals()["divide"])})
-        error = this_host().spawn_procs().spawn("divider", divider).divide.call_one(0).exception()
+
+        class Divider(Actor):
+            @endpoint
+            async def run(self, function):
+                return function(0)
+
+        divider = this_host().spawn_procs().spawn("divider", Divider)
+        error = divider.run.call_one(globals()["invert"]).exception()
         print(type(error.exception).__name__)
 
     debuggee.start(program, parked=1)
     output = debuggee.type("attach divider 0", "list", "continue", "p divisor + 5", "continue")
     before, _, after = output.partition("Post-mortem")
-    assert "async def divide(self, divisor):" in before
+    assert "def invert(divisor):" in before
     assert "ZeroDivisionError" in before
     assert "(divider 0) 5\n" in after
     assert debuggee.output() == "ZeroDivisionError\n"

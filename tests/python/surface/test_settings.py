@@ -1,14 +1,15 @@
 """What `danaus.config` does beyond the contract."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from danaus import _durations
 from danaus.config import ChannelTransport, configure, get_global_config, get_runtime_config
+from properties import examples
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@examples(100)
 @given(st.integers(0, 10**18))
 def test_a_written_duration_reads_back(nanoseconds):
     assert _durations.parse(_durations.write(nanoseconds)) == nanoseconds

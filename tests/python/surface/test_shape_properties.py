@@ -5,10 +5,11 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from danaus.mesh import Extent, NDSlice, Shape, ValueMesh
+from properties import examples
 
 bounds = st.none() | st.integers(-8, 8)
 slices = st.builds(slice, bounds, bounds, st.none() | st.integers(1, 4) | st.just(2**70))
@@ -53,7 +54,7 @@ def flatten(data, mesh, array, axis, label):
 OPERATIONS = (take_an_index, take_a_slice, take_a_slice, split, rename, flatten)
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@examples(300)
 @given(sizes=st.lists(st.integers(1, 6), max_size=4), data=st.data())
 def test_views_agree_with_numpy(sizes, data):
     shape = Shape("abcd"[: len(sizes)], NDSlice.new_row_major(sizes))

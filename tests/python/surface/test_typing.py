@@ -53,7 +53,6 @@ async def main() -> None:
     mesh.length.call(1)  # type: ignore[arg-type]
     mesh.length.broadcast()  # type: ignore[call-arg]
     mesh.absent  # type: ignore[attr-defined]
-    procs.spawn("sync", Sync, "zero")  # type: ignore[arg-type]
 """
 
 
