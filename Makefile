@@ -59,3 +59,12 @@ test-neon:
 		tests/c/collective/test_kernels.c src/collective/kernels*.c src/base/error.c \
 		-D_GNU_SOURCE -DDANAUS_VERSION='""' -lm -o build/test-neon
 	qemu-aarch64 build/test-neon
+
+.PHONY: simulate test-mutations
+SEEDS = 1000000
+FIRST = 0
+simulate: setup
+	build/dev/quorum_simulation $(SEEDS) $(FIRST)
+
+test-mutations: setup
+	python tests/c/quorum/mutations.py

@@ -248,18 +248,19 @@ static void on_vote(dn_lighthouse *lighthouse, dn_replica *replica, dn_rank *ran
     lighthouse->voter_count += ++replica->voted_ranks == lighthouse->ranks;
     if (vote.ok)
         on_healed(lighthouse, replica, rank);
-    if ((!vote.ok || vote.nonfinite) && !lighthouse->aborted) {
-        lighthouse->aborted = true;
-        lighthouse->needs_plans = true;
-    }
+    if (!vote.ok || vote.nonfinite)
+        dn_abort_epoch(lighthouse);
 }
 
 static void on_heartbeat(dn_lighthouse *lighthouse, dn_replica *replica, dn_rank *rank,
                          dn_codec *codec) {
     uint64_t progress = rank->heartbeat.progress;
     dn_code_heartbeat(codec, &rank->heartbeat);
-    if (rank->heartbeat.progress != progress)
-        replica->progress_ns = lighthouse->now_ns;
+    if (rank->heartbeat.progress == progress)
+        return;
+    replica->progress_ns = lighthouse->now_ns;
+    if (replica->phase == DN_INSIDE)
+        lighthouse->moved_ns = lighthouse->now_ns;
 }
 
 static void on_confirm(dn_lighthouse *lighthouse, dn_caller *caller, dn_codec *codec) {
@@ -302,7 +303,7 @@ static void from_stranger(dn_lighthouse *lighthouse, dn_caller *caller, uint8_t 
                           dn_codec *codec) {
     if (!dn_code_version(codec))
         dn_refuse(lighthouse, caller, DANAUS_EPROTOCOL,
-                  dn_format("the Lighthouse runs Danaus %s, whose protocol is another",
+                  dn_format("the Lighthouse speaks another version of the protocol: Danaus %s",
                             danaus_version()));
     else if (type == DN_SAY_HELLO)
         on_hello(lighthouse, caller, codec);

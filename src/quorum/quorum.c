@@ -18,6 +18,11 @@ bool dn_paused(const dn_lighthouse *lighthouse) {
            lighthouse->member_count < lighthouse->options.min_replicas;
 }
 
+void dn_abort_epoch(dn_lighthouse *lighthouse) {
+    lighthouse->needs_plans |= !lighthouse->aborted;
+    lighthouse->aborted = true;
+}
+
 void dn_clear_votes(dn_lighthouse *lighthouse) {
     DN_EACH_MEMBER(lighthouse, replica) {
         replica->voted_ranks = 0;
@@ -26,6 +31,7 @@ void dn_clear_votes(dn_lighthouse *lighthouse) {
             replica->ranks[rank].voted = false;
     }
     lighthouse->voter_count = 0;
+    lighthouse->moved_ns = lighthouse->now_ns;
     lighthouse->aborted = false;
     lighthouse->needs_save = true;
     lighthouse->needs_plans = true;

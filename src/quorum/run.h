@@ -100,6 +100,7 @@ struct dn_lighthouse {
 
     uint64_t now_ns;
     double unix_time;
+    uint64_t moved_ns; /* when a member last did anything but wait */
     uint64_t round_start_ns;
     bool round_disturbed;
     bool offered;
@@ -155,6 +156,7 @@ dn_event dn_event_about(const dn_lighthouse *lighthouse, const dn_replica *repli
 void dn_settle(dn_lighthouse *lighthouse);
 void dn_admit(dn_lighthouse *lighthouse, bool all);
 void dn_finish(dn_lighthouse *lighthouse, uint8_t ending);
+void dn_abort_epoch(dn_lighthouse *lighthouse);
 void dn_clear_votes(dn_lighthouse *lighthouse);
 bool dn_paused(const dn_lighthouse *lighthouse);
 

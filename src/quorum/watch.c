@@ -10,6 +10,8 @@
 #define STANDALONE_FLOOR_NS (60 * DN_SECOND)
 #define STEPS_IN_HANG 10
 #define FIRST_STEPS_IN_HANG 4
+#define HANGS_IN_WAIT 3
+#define MAX_DOUBLINGS 16u
 
 enum health { RESPONSIVE, DOUBTFUL, SILENT, HUNG };
 
@@ -58,6 +60,31 @@ static bool waits_for_peers(const dn_lighthouse *lighthouse, const dn_rank *rank
            !lighthouse->voter_count;
 }
 
+static uint32_t count_waiting(const dn_lighthouse *lighthouse, const dn_replica *replica) {
+    uint32_t waiting = 0;
+    for (uint32_t rank = 0; rank < lighthouse->ranks; rank++)
+        waiting += waits_for_peers(lighthouse, &replica->ranks[rank]);
+    return waiting;
+}
+
+/* When all wait for each other, an abort shows who is stuck: the others vote. In case the
+ * collective is only slow, each further attempt gets twice as long. */
+static void break_standstill(dn_lighthouse *lighthouse) {
+    uint64_t limit_ns = 0;
+    bool standstill = !lighthouse->voter_count && !lighthouse->ending && !dn_paused(lighthouse);
+    DN_EACH_MEMBER(lighthouse, replica) {
+        standstill &=
+            count_waiting(lighthouse, replica) + replica->voted_ranks == lighthouse->ranks;
+        limit_ns = DN_MAX(limit_ns, hang_limit_ns(lighthouse, replica));
+    }
+    uint64_t still_ns = lighthouse->now_ns - lighthouse->moved_ns;
+    if (!standstill || !lighthouse->member_count)
+        lighthouse->moved_ns = lighthouse->now_ns;
+    else if (still_ns / HANGS_IN_WAIT / lighthouse->terms.steps_per_commit >>
+             DN_MIN(lighthouse->failures, MAX_DOUBLINGS) > limit_ns)
+        dn_abort_epoch(lighthouse);
+}
+
 static enum health grade(uint64_t idle_ns, uint64_t limit_ns, enum health beyond) {
     if (idle_ns > limit_ns)
         return beyond;
@@ -65,15 +92,13 @@ static enum health grade(uint64_t idle_ns, uint64_t limit_ns, enum health beyond
 }
 
 static enum health check_progress(const dn_lighthouse *lighthouse, dn_replica *replica) {
-    uint32_t waiting = 0;
-    for (uint32_t rank = 0; rank < lighthouse->ranks; rank++)
-        waiting += waits_for_peers(lighthouse, &replica->ranks[rank]);
+    uint32_t waiting = count_waiting(lighthouse, replica);
     bool excused = replica->phase == DN_INSIDE ? waiting + replica->voted_ranks == lighthouse->ranks
                                                : replica->entered_ranks == lighthouse->ranks;
     if (excused || lighthouse->ending || dn_paused(lighthouse))
         replica->progress_ns = lighthouse->now_ns;
     /* Its other ranks may be held up by one that waits for the real culprit, who must go first. */
-    uint64_t idle_ns = (lighthouse->now_ns - replica->progress_ns) / (waiting ? 3 : 1);
+    uint64_t idle_ns = (lighthouse->now_ns - replica->progress_ns) / (waiting ? HANGS_IN_WAIT : 1);
     return grade(idle_ns, hang_limit_ns(lighthouse, replica), HUNG);
 }
 
@@ -96,11 +121,26 @@ static bool is_abandoned(const dn_lighthouse *lighthouse, const dn_replica *repl
     return false;
 }
 
+/* Replicas that were stalled together rarely wake at the same instant. */
+static void give_stalled_more_time(dn_lighthouse *lighthouse) {
+    DN_EACH_REPLICA(lighthouse, replica) {
+        if (!replica->stalled)
+            continue;
+        replica->stalled = false;
+        replica->progress_ns = lighthouse->now_ns;
+        for (uint32_t rank = 0; rank < lighthouse->ranks; rank++)
+            replica->ranks[rank].heard_ns = lighthouse->now_ns;
+    }
+}
+
 void dn_watch(dn_lighthouse *lighthouse) {
+    break_standstill(lighthouse);
     bool responsive_holder = false;
     DN_EACH_REPLICA(lighthouse, replica) {
         responsive_holder |= check(lighthouse, replica) == RESPONSIVE && replica->holder;
     }
+    if (responsive_holder)
+        give_stalled_more_time(lighthouse);
     DN_EACH_REPLICA(lighthouse, replica) {
         enum health health = check(lighthouse, replica);
         uint8_t reason = health == SILENT ? DN_SILENT : DN_HANG;

@@ -40,7 +40,7 @@ static void learn_slots(world *w) {
 
 void oracle_start(world *w) {
     for (uint32_t rank = 0; rank < w->ranks; rank++)
-        w->truth.weights[0][rank] = dn_mix(rank + 1);
+        w->truth.weights[0][rank] = dn_random_next(&w->random);
     dn_position_write(&(dn_position){0}, &w->truth.checkpoints[w->truth.checkpoint_count++]);
 }
 
