@@ -73,7 +73,8 @@ static void crash_lighthouse(world *w) {
 static void flush(world *w) {
     if (!w->lighthouse)
         return;
-    dn_lighthouse_flush(w->lighthouse, &(dn_outlet){save, send_to, w});
+    w->epoch = w->lighthouse->epoch;
+dn_lighthouse_flush(w->lighthouse, &(dn_outlet){save, send_to, w});
     if (!w->outputs_left)
         crash_lighthouse(w);
     oracle_check(w);
@@ -107,7 +108,9 @@ static void carry_up(world *w, process *p) {
         return;
     dn_reader rest = dn_reader_of(p->up.bytes.data, p->up.bytes.size), frame;
     while (!one_in(w, 6) && dn_frame_next(&rest, &frame)) {
-        dn_lighthouse_receive(w->lighthouse, &p->caller, frame);
+        if (frame.data[0] == DN_SAY_VOTE)
+ p->vote_arrival_epoch = w->lighthouse->epoch;
+ dn_lighthouse_receive(w->lighthouse, &p->caller, frame);
         oracle_check(w);
     }
     dn_buffer_consume(&p->up.bytes, p->up.bytes.size - rest.left);
