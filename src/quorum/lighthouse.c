@@ -180,6 +180,7 @@ static void greet(dn_lighthouse *lighthouse, dn_caller *caller, const dn_hello *
     if (rank->caller)
         dn_refuse(lighthouse, rank->caller, DANAUS_ECLOSED, dn_strdup("it has connected again"));
     rank->caller = caller;
+    replica->progress_ns = lighthouse->now_ns;
     rank->heard_ns = lighthouse->now_ns;
     caller->replica = replica;
     caller->rank = hello->rank;

@@ -91,6 +91,14 @@ static enum health grade(uint64_t idle_ns, uint64_t limit_ns, enum health beyond
     return idle_ns > limit_ns / 2 ? DOUBTFUL : RESPONSIVE;
 }
 
+/* It has not yet come back to this term, so nothing is known of its progress. */
+static bool is_absent(const dn_lighthouse *lighthouse, const dn_replica *replica) {
+    for (uint32_t rank = 0; rank < lighthouse->ranks; rank++)
+        if (!replica->ranks[rank].caller)
+            return replica->phase != DN_CONNECTING;
+    return false;
+}
+
 static enum health check_progress(const dn_lighthouse *lighthouse, dn_replica *replica) {
     uint32_t waiting = count_waiting(lighthouse, replica);
     bool excused = replica->phase == DN_INSIDE ? waiting + replica->voted_ranks == lighthouse->ranks
@@ -108,17 +116,9 @@ static enum health check(const dn_lighthouse *lighthouse, dn_replica *replica) {
         for (uint32_t rank = 0; rank < lighthouse->ranks; rank++)
             quiet_ns = DN_MAX(quiet_ns, lighthouse->now_ns - replica->ranks[rank].heard_ns);
     enum health heartbeats = grade(quiet_ns, lighthouse->options.heartbeat_timeout_ns, SILENT);
-    enum health progress = check_progress(lighthouse, replica);
+    enum health progress =
+        is_absent(lighthouse, replica) ? DOUBTFUL : check_progress(lighthouse, replica);
     return heartbeats == SILENT ? SILENT : DN_MAX(heartbeats, progress);
-}
-
-/* With no supervisor to confirm a death, one that did not come back to a new term is taken for
- * dead. */
-static bool is_abandoned(const dn_lighthouse *lighthouse, const dn_replica *replica) {
-    for (uint32_t rank = 0; rank < lighthouse->ranks; rank++)
-        if (!replica->ranks[rank].caller)
-            return !lighthouse->options.replicas;
-    return false;
 }
 
 /* Replicas that were stalled together rarely wake at the same instant. */
@@ -144,9 +144,11 @@ void dn_watch(dn_lighthouse *lighthouse) {
     DN_EACH_REPLICA(lighthouse, replica) {
         enum health health = check(lighthouse, replica);
         uint8_t reason = health == SILENT ? DN_SILENT : DN_HANG;
+        /* With no supervisor to confirm a death, one that stays away is taken for dead. */
+        bool abandoned = !lighthouse->options.replicas && is_absent(lighthouse, replica);
         if (health < SILENT) {
             replica->stalled = false;
-        } else if (!replica->holder || responsive_holder || is_abandoned(lighthouse, replica)) {
+        } else if (!replica->holder || responsive_holder || abandoned) {
             dn_evict(lighthouse, replica, reason);
         } else if (!replica->stalled) {
             /* Silence is not death, so it never costs the state (Q2). */

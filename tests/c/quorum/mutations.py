@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[3]
-COMPILE = ["cc", "-O1", "-D_GNU_SOURCE", '-DDANAUS_VERSION=""', f"-I{ROOT}/include", f"-I{ROOT}/src"]
+COMPILE = [
+    "cc",
+    "-O1",
+    "-D_GNU_SOURCE",
+    '-DDANAUS_VERSION=""',
+    f"-I{ROOT}/include",
+    f"-I{ROOT}/src",
+]
 SEEDS = 1000
 
 

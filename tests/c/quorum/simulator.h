@@ -78,7 +78,7 @@ typedef struct process {
     gradient result;
     dn_vote vote; /* the last that it cast */
     uint64_t vote_quorum_id;
- uint64_t vote_arrival_epoch;
+    uint64_t vote_arrival_epoch;
 
     uint64_t ticket; /* of the confirmation that `draft` waits for, or 0 */
     bool asked_when_evicted;
@@ -137,7 +137,7 @@ typedef struct world {
     dn_lighthouse *lighthouse; /* NULL while it is down */
     uint64_t term_start_ns;
     uint64_t tick_ns;
- uint64_t epoch; /* before the flush in progress */
+    uint64_t epoch;   /* before the flush in progress */
     int outputs_left; /* before it crashes, or -1 */
     dn_buffer state_file;
 

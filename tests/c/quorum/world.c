@@ -74,7 +74,7 @@ static void flush(world *w) {
     if (!w->lighthouse)
         return;
     w->epoch = w->lighthouse->epoch;
-dn_lighthouse_flush(w->lighthouse, &(dn_outlet){save, send_to, w});
+    dn_lighthouse_flush(w->lighthouse, &(dn_outlet){save, send_to, w});
     if (!w->outputs_left)
         crash_lighthouse(w);
     oracle_check(w);
@@ -109,8 +109,8 @@ static void carry_up(world *w, process *p) {
     dn_reader rest = dn_reader_of(p->up.bytes.data, p->up.bytes.size), frame;
     while (!one_in(w, 6) && dn_frame_next(&rest, &frame)) {
         if (frame.data[0] == DN_SAY_VOTE)
- p->vote_arrival_epoch = w->lighthouse->epoch;
- dn_lighthouse_receive(w->lighthouse, &p->caller, frame);
+            p->vote_arrival_epoch = w->lighthouse->epoch;
+        dn_lighthouse_receive(w->lighthouse, &p->caller, frame);
         oracle_check(w);
     }
     dn_buffer_consume(&p->up.bytes, p->up.bytes.size - rest.left);

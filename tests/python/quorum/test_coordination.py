@@ -69,6 +69,7 @@ def test_half_of_the_living_make_no_quorum(connect):
 
 def test_shrink_only_keeps_a_newcomer_waiting(connect):
     client = connect(1)
+    client.heartbeat("a", LONG)
     client.heartbeat("b", LONG)
     assert ask_together(client, "ab") == (1, "ab")
     with ThreadPoolExecutor(2) as pool:

@@ -1,6 +1,7 @@
 """Kills, freezes and deadlocks of real processes."""
 
 import contextlib
+import itertools
 import json
 import os
 import select
@@ -16,9 +17,10 @@ from waiting import PATIENCE, wait_until
 
 # Replica 1: commits one step, does as its second argument says, and then waits to be fenced.
 REPLICA = """
-import ctypes, os, sys
+import ctypes, os, signal, sys
 from danaus._quorum import Member
 
+signal.signal(signal.SIGINT, signal.default_int_handler)
 member = Member(sys.argv[1], replica=1, incarnation=1, connect_timeout=None)
 try:
     member.enter()
@@ -123,18 +125,20 @@ def test_no_step_is_lost_or_repeated_when_the_lighthouse_is_killed(run, command,
             *("--heartbeat-timeout-ms", 10**9, "--hang-timeout-ms", 10**9),
         )
         goal = len(printed) + 20
-        while len(printed) < goal:
-            event = json.loads(process.stdout.readline())
-            assert printed.setdefault(event["number"], event) == event
-        process.kill()
-        process.wait()
+        for line in process.stdout:
+            if line.endswith("\n"):
+                event = json.loads(line)
+                assert printed.setdefault(event["number"], event) == event
+            if len(printed) == goal:
+                process.kill()
+        assert process.wait() == -signal.SIGKILL
 
     run.serve(state_file=state_file).request_stop()
     for thread in threads:
         thread.join(PATIENCE)
     status = run.lighthouse.status()
     assert (status["term"], status["quorum_id"], status["finished"]) == (6, 1, "stopped")
-    assert sorted(sum(taken, [])) == list(range(3 * status["commits"]))
+    assert sorted(itertools.chain(*taken)) == list(range(3 * status["commits"]))
     assert list(printed) == list(range(1, len(printed) + 1))
 
 
@@ -186,21 +190,14 @@ def test_a_signal_interrupts_a_wait(run, spawn):
 
 
 def test_members_that_come_and_go_leave_nothing_open(run):
-    def open_files():
-        links = set()
-        for fd in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                links.add((fd, os.readlink(f"/proc/self/fd/{fd}")))
-        return links
-
     (veteran,) = run.found(1)
-    before = open_files()
+    before = len(os.listdir("/proc/self/fd"))
     for incarnation in range(1, 101):
         member = run.connect(1, incarnation)
         member.enter(at_once=True)
         member.next_plan(PATIENCE)
         member.close(failed=incarnation % 2)
-    wait_until(lambda: len(open_files()) <= len(before), "descriptors to close")
+    wait_until(lambda: len(os.listdir("/proc/self/fd")) <= before, "descriptors to close")
     wait_until(lambda: run.lighthouse.status()["members"] == [0])
     assert run.commit([veteran])[0].commits == 1
 
