@@ -14,6 +14,11 @@ from typing import Any
 
 PACKAGES = {"monarch": "danaus", "torchft": "danaus.ft"}
 
+_NOT_OFFERED = {
+    "monarch.job": "monarch.job: neither schedulers' jobs nor SQL telemetry",
+    "monarch.rdma": "monarch.rdma: send buffers in messages",
+}
+
 # Programs reach into these for names that Monarch does not export, such as SupervisionError.
 _INTERNALS = (
     "monarch._rust_bindings.monarch_hyperactor.channel",
@@ -49,9 +54,13 @@ class _Importer:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         ours = _ours(name)
-        if ours is None or not (_is_internal(name) or find_spec(ours)):
+        if ours is None:
             return None
-        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        if name in _NOT_OFFERED:
+            raise ModuleNotFoundError(f"Danaus does not offer {_NOT_OFFERED[name]}", name=name)
+        if not (_is_internal(name) if name.startswith("monarch._") else find_spec(ours)):
+            return None
+        return ModuleSpec(name, self, is_package=name not in _INTERNALS)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

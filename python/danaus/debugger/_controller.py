@@ -2,6 +2,7 @@
 
 import asyncio
 import linecache
+import socket
 import sys
 
 from danaus.actor import Actor, concurrent_endpoint, endpoint
@@ -51,17 +52,25 @@ class DebugController(Actor):
             del self._sessions[session]
 
     async def _serve(self) -> None:
-        async with await asyncio.start_unix_server(self._talk, sock=self._listener) as server:
-            await server.serve_forever()
+        self._listener.setblocking(False)
+        with self._listener:
+            async with asyncio.TaskGroup() as terminals:
+                while True:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                    if _socket.is_same_user(connection):
+                        terminals.create_task(self._talk(connection))
+                    else:
+                        connection.close()
 
-    async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        tasks = []
+    async def _talk(self, connection: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        typed: asyncio.Queue[str] = asyncio.Queue(1)
+        tasks = [
+            asyncio.create_task(_read_lines(reader, typed)),
+            asyncio.create_task(Console(self._sessions, typed, writer).run()),
+        ]
         try:
-            if _socket.is_same_user(writer.get_extra_info("socket")):
-                typed: asyncio.Queue[str] = asyncio.Queue(1)
-                tasks.append(asyncio.create_task(_read_lines(reader, typed)))
-                tasks.append(asyncio.create_task(Console(self._sessions, typed, writer).run()))
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()

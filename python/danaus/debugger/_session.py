@@ -127,6 +127,10 @@ class Session(pdb.Pdb):
 
     do_cl = do_clear
 
+    def do_interact(self, arg: str) -> None:
+        """interact: is not offered, as it would read the proc's own standard input."""
+        self.error("interact is not offered here: type statements at this prompt")
+
     def do_release(self, arg: str) -> bool | None:
         """release: clears all breakpoints and continues."""
         self.clear_all_breaks()

@@ -81,9 +81,18 @@ def test_install_refuses_to_mix_with_the_real_package(python):
     assert "RuntimeError: the real monarch is already imported" in result.stderr
 
 
-def test_a_module_that_danaus_lacks_is_not_found(python):
-    result = python("-c", "import danaus.compat as c; c.install(); import monarch.simulator")
-    assert "ModuleNotFoundError: No module named 'monarch.simulator'" in result.stderr
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("import monarch.simulator", "No module named 'monarch.simulator'"),
+        ("import monarch._src.job", "No module named 'monarch._src.job'"),
+        ("from monarch.job import TelemetryConfig", "does not offer monarch.job"),
+        ("from monarch._src.actor.future import Task", "cannot import name 'Task'"),
+    ],
+)
+def test_what_danaus_lacks_is_named(python, statement, message):
+    result = python("-c", f"import danaus.compat; danaus.compat.install(); {statement}")
+    assert message in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("arguments", "message"), [(["absent.py"], "absent.py"), (["-m"], "-m")])

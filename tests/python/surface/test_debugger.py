@@ -102,11 +102,12 @@ def test_list_attach_cast_and_continue(debuggee):
 
 def test_mistakes_at_the_prompt_are_explained(debuggee):
     debuggee.start(four_parked_actors, parked=4)
-    mistakes = ("attach scaler 9", "cast scaler ranks(x) p 1", "dance")
-    output = debuggee.type(*mistakes, "", "help", "c")
+    mistakes = ("attach scaler 9", "cast scaler ranks(x) p 1", "dance", "a scaler 0", "interact")
+    output = debuggee.type(*mistakes, "detach", "", "help", "c")
     assert "No actor 'scaler' is parked at 9" in output
     assert "'x' is neither an index nor" in output
     assert "'dance' is not a command" in output
+    assert "interact is not offered" in output
     assert debuggee.output() == "[0, 10, 20, 30]\n"
 
 
@@ -145,7 +146,7 @@ def test_an_exception_after_a_breakpoint_opens_a_post_mortem_on_shipped_source(d
     assert "ZeroDivisionError" in before
     assert "(divider 0) 5\n" in after
     assert debuggee.output() == "ZeroDivisionError\n"
-    assert "Warning" not in (debuggee.folder / "stderr").read_text()
+    assert (debuggee.folder / "stderr").read_text().count("\n") == 1
 
 
 def test_the_death_of_an_attached_actor_ends_the_attachment(debuggee):
