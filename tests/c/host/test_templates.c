@@ -247,7 +247,9 @@ static void a_template_that_cannot_load_fails_its_procs(void **state) {
 static void forks_that_keep_failing_end_in_an_account(void **state) {
     require_forks();
     const history *proc = await_end(*state, spawn_from(*state, "dies in fork", "", ""));
-    assert_contains(proc->cause, "could not be started: cannot fork");
+    /* The go-between dies or, where vfork is a plain fork, the template itself. */
+    assert_true(strstr(proc->cause, "could not be started: cannot fork") ||
+                strstr(proc->cause, "could not be started: its template"));
     proc = await_end(*state, spawn_from(*state, "copies die", "", ""));
     assert_true(proc->signal == SIGKILL || strstr(proc->cause, "die as they are forked"));
 }
