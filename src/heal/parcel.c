@@ -42,7 +42,8 @@ danaus_status dn_parcel_pack(const dn_part *parts, size_t count, dn_rma_region *
         header.chunk_count += dn_parcel_chunks(parts[i].size);
         bytes += parts[i].size;
     }
-    danaus_status status = dn_rma_region_create(region, sizeof header + table_size(&header) + bytes);
+    danaus_status status =
+        dn_rma_region_create(region, sizeof header + table_size(&header) + bytes);
     if (status)
         return status;
     uint64_t *table = dn_alloc(count + header.chunk_count + 1, sizeof *table);

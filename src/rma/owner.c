@@ -171,7 +171,8 @@ static void *serve(void *context) {
         watched[WAKE] = (struct pollfd){.fd = owner->wake, .events = POLLIN};
         watched[LISTENER] = (struct pollfd){.fd = owner->listener, .events = accepting * POLLIN};
         for (size_t i = 0; i < count; i++)
-            watched[READERS + i] = (struct pollfd){.fd = owner->readers[i].socket, .events = POLLIN};
+            watched[READERS + i] =
+                (struct pollfd){.fd = owner->readers[i].socket, .events = POLLIN};
         pthread_mutex_unlock(&owner->mutex);
         poll(watched, READERS + count, accepting ? -1 : ACCEPT_RETRY_MS);
         eventfd_t wakes;

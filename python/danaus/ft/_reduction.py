@@ -15,8 +15,8 @@ class Reduction:
         self.works: list[_collective.Work] = []
 
     def abandon(self) -> None:
-        """Once it returns, no collective touches its tensors."""
-        if self.works and not self.works[-1].done():
+        """Ends its epoch, since the others may have counted it. Then its tensors are free."""
+        if self.works:
             self._group.abort(before=self.epoch + 1)
             with suppress(DanausError, TimeoutError):
                 self.works[-1].wait()

@@ -171,7 +171,7 @@ class _Rounds:
             return self._sync()
         if self._left(step) == self._delay and not step.last:
             step = self._current(self._member.refresh())
-            if step is not None and self._taken:
+            if step is not None and self._taken and not step.last:
                 self._reduce(step)
         return None
 
