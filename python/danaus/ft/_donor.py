@@ -7,6 +7,7 @@ they are copied beside the next forward pass.
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ class Donor:
         self._parked = 0
         self._copier: threading.Thread | None = None
         self._logged: deque[tuple[int, int]] = deque()
+        self.seconds = 0.0
         self._watcher = threading.Thread(target=self._watch, name="danaus-donor", daemon=True)
         self._watcher.start()
 
@@ -44,7 +46,7 @@ class Donor:
 
     def offer(self, commits: int, unasked: Collection[Parcel] = ()) -> None:
         """Says that the state is whole, and publishes what joiners wait for or soon will."""
-        with self._lock:
+        with self._timed(), self._lock:
             if self._commits is None:
                 self._commits = commits
                 self._outlet.advance(Parcel.LOCAL.key(commits))
@@ -56,18 +58,18 @@ class Donor:
         try:
             yield
         finally:
-            with self._lock:
+            with self._timed(), self._lock:
                 self._parked -= 1
 
     def park(self) -> None:
         """Promises that the training thread leaves the state alone from now on."""
-        with self._lock:
+        with self._timed(), self._lock:
             self._parked += 1
             self._serve()
 
     def retract(self) -> None:
         """Call it before the shared state changes."""
-        with self._lock:
+        with self._timed(), self._lock:
             self._commits = None
             self._published.clear()
             if self._copier:
@@ -85,12 +87,20 @@ class Donor:
         # One result is always allowed: without it no large model could heal outside the quorum.
         while len(self._logged) > 1 and sum(size for _, size in self._logged) > self._log_bytes:
             self._outlet.drop_readers(self._logged.popleft()[0])
-        self._publish(key, result)
+        with self._timed():
+            self._publish(key, result)
 
     def close(self) -> None:
         self.retract()
         self._outlet.close()
         self._watcher.join()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        if self.followed:
+            self.seconds += time.monotonic() - started
 
     def _watch(self) -> None:
         while self._outlet.await_request():

@@ -81,10 +81,9 @@ class Joiner:
         replay = self._replay
         while replay and self._held is not None and self._held < plan.commits:
             self._replay_next(replay, self._held)
-        if replay and replay.rounds and self._held == plan.commits:
-            self._refresh(plan.commits)
         for _ in range(_ATTEMPTS):
-            if self._held == plan.commits or self._take_snapshot(plan.commits):
+            level = self._held == plan.commits or self._take_snapshot(plan.commits)
+            if level and self._refresh(plan.commits):
                 break
         else:
             if not holders(self._link.latest(), self._rank):
@@ -173,10 +172,10 @@ class Joiner:
             self._held = held + 1
             self._replayed += 1
 
-    def _refresh(self, commits: int) -> None:
-        """Takes anew the small values of local state, such as the schedule's."""
-        if not (self._replayed and self._state.has_local_trees):
-            return
+    def _refresh(self, commits: int) -> bool:
+        """Takes the small values of local state, such as the schedule's, as the round began."""
+        if not (self._replay and self._replay.rounds and self._state.has_local_trees):
+            return True
         trees: dict[str, object] = {}
 
         def fetch(parcel: Parcel, in_place: Sequence[torch.Tensor]) -> None:
@@ -191,8 +190,9 @@ class Joiner:
             except StaleError:
                 fetch(Parcel.LOCAL, self._state.in_place(shared=False))
 
-        if self._agree(fetch_recent):
+        if fetched := self._agree(fetch_recent):
             self._state.reload_local(trees)
+        return fetched
 
     def _move_pin(self, key: int) -> None:
         self._pin = key

@@ -48,9 +48,9 @@ class Voter(Member):
     def join(self, *arguments: Any, **options: Any) -> None:
         super().join(*arguments, **{"step": self.counters["step"]} | options)
 
-    def begin(self, timeout: float | None = None) -> Step | None:
+    def begin(self) -> Step | None:
         """A Manager only refreshes, so this is the step whose data a sampler has drawn."""
-        self._drawn = super().begin(timeout)
+        self._drawn = super().begin()
         return self._drawn
 
     def refresh(self) -> Step | None:

@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 
 import torch
@@ -156,6 +156,11 @@ class Member:
         """The counters and the microbatches still owed at the last commit, for a checkpoint."""
         return self._plan.position if self._plan else b""
 
+    @property
+    def seconds_donating(self) -> float:
+        """How long the training thread has spent on copying state for joiners."""
+        return self._donor.seconds
+
     def register_tensors(self, tensors: Mapping[str, torch.Tensor], shared: bool = False) -> None:
         """Adds tensors that a heal overwrites in place; of a DTensor, this rank's shard.
 
@@ -222,20 +227,14 @@ class Member:
                 self._state.outline()
             self._take_place(step, ledger)
 
-    def begin(self, timeout: float | None = None) -> Step | None:
+    def begin(self) -> Step | None:
         """The coming step, or None once the run is over; the same until a vote or a `refresh`.
 
         Call it where the state is whole: it heals here, and takes snapshots for joiners. After
-        None, this member serves its final state until it is closed. `timeout` stands in for
-        `quorum_timeout` during this call.
+        None, this member serves its final state until it is closed.
         """
         if self._step is None:
-            usual = self._quorum_timeout
-            self._quorum_timeout = usual if timeout is None else timeout
-            try:
-                return self.refresh()
-            finally:
-                self._quorum_timeout = usual
+            return self.refresh()
         self._donor.offer(self._step.number)
         self._link.progress()
         return self._step
@@ -251,11 +250,6 @@ class Member:
                 return self._adopt(self._next_plan())
             except FencedError as error:
                 self._give_way(error)
-
-    def abandon(self) -> None:
-        """Fails this attempt's collectives on all replicas, without waiting. Still vote."""
-        with suppress(FencedError):
-            self._group.abort(before=self._link.latest().epoch + 1)
 
     def agree(self, fact: bool) -> bool:
         """Whether `fact` holds on every rank of this replica. Ranks hear news at different times,
@@ -460,6 +454,7 @@ class Member:
             plan = self._plan = link.next_plan(self._quorum_timeout)
             # A run that was stopped before its first quorum has no state but our own.
             if plan.me.holder or (plan.founding and not plan.quorum_id):
+                self._offer(plan)
                 return
             link.progress("busy")
             report = joiner.finish(plan)
@@ -482,7 +477,7 @@ class Member:
         if self._step and self._plan and plan.serial == self._plan.serial:
             return self._step
         self._plan, self._step = plan, None
-        self._donor.offer(plan.commits, self._soon_wanted(plan))
+        self._offer(plan)
         if plan.finished:
             self._donor.park()
             if plan.finished == "poisoned":
@@ -510,14 +505,18 @@ class Member:
         )
         return self._step
 
-    def _soon_wanted(self, plan: _quorum.Plan) -> list[Parcel]:
-        """What a joiner that has just been admitted will ask for, while everyone waits."""
-        if all(peer.holder or peer.replica == plan.me.replica for peer in plan.members):
-            return []
-        first = any(peer.replica == plan.me.replica for peer in holders(plan, self._rank)[:1])
-        if not (self._replay and self._donor.followed):
-            return [Parcel.SHARED, Parcel.LOCAL] if first else [Parcel.SHARED]
-        return [Parcel.RECENT] if first and self._replay.rounds else []
+    def _offer(self, plan: _quorum.Plan) -> None:
+        unasked = []
+        # By the time that a joiner asks, the schedule would be some way into the round.
+        if self._replay and self._replay.rounds and self._state.has_local_trees:
+            unasked.append(Parcel.RECENT)
+        # Everyone waits for a member that heals at the boundary, so do not wait for it to ask.
+        behind = any(not p.holder and p.replica != plan.me.replica for p in plan.members)
+        if behind and not (self._replay and self._donor.followed):
+            unasked.append(Parcel.SHARED)
+            if any(peer.replica == plan.me.replica for peer in holders(plan, self._rank)[:1]):
+                unasked.append(Parcel.LOCAL)
+        self._donor.offer(plan.commits, unasked)
 
     def _compares(self, step: Step) -> bool:
         if not (self._digest_every and step.number) or len(step.replicas) == 1:

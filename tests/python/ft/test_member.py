@@ -164,9 +164,10 @@ def test_a_donor_that_cannot_save_fails_the_joiner_and_goes_on(start, caplog):
 
 def test_a_joiner_whose_loader_fails_never_holds_the_state(start):
     run = start()
-    donor, joiner = run.member(0, {}), run.member(1)
-    joiner.register("state", lambda _: 1 / 0, dict)
+    donor = run.member(0, {})
     donor.begin()
+    joiner = run.member(1)
+    joiner.register("state", lambda _: 1 / 0, dict)
     begun = run.submit(joiner.begin)
     wait_until(lambda: donor.vote(reject=True) and begun.done(), "the joiner's failure")
     assert isinstance(begun.exception(), ZeroDivisionError)

@@ -129,6 +129,14 @@ def test_a_replica_that_rejoins_in_a_round_gets_weights_momentum_and_rate(cluste
     assert set(survivor["computed"]) <= committed
 
 
+def test_a_joiner_that_is_let_in_during_a_round_gets_the_rate_of_its_start(cluster):
+    run = cluster(Job("diloco", {"sync_every": 4}), 2, min_replicas=2)
+    run.commit_by(0, 1)
+    run.restart(1).wait_for("healed")
+    run.commit_by(0, 1)
+    run.finish()
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_nan_spoils_only_its_own_round(cluster, replicas):
     run = cluster(Job("diloco", STREAMING, member={"rejoin": True}), replicas)
