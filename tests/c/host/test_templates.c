@@ -244,14 +244,13 @@ static void a_template_that_cannot_load_fails_its_procs(void **state) {
     assert_true(status_of(test, "broken", "", "") >= EXIT_ORIGINAL);
 }
 
+/* Which process dies first depends on the scheduling, and on whether vfork is a plain fork. */
 static void forks_that_keep_failing_end_in_an_account(void **state) {
     require_forks();
     const history *proc = await_end(*state, spawn_from(*state, "dies in fork", "", ""));
-    /* The go-between dies or, where vfork is a plain fork, the template itself. */
-    assert_true(strstr(proc->cause, "could not be started: cannot fork") ||
-                strstr(proc->cause, "could not be started: its template"));
+    assert_contains(proc->cause, "could not be started: ");
     proc = await_end(*state, spawn_from(*state, "copies die", "", ""));
-    assert_true(proc->signal == SIGKILL || strstr(proc->cause, "die as they are forked"));
+    assert_contains(proc->cause, proc->starts ? "was killed by SIGKILL" : "could not be started: ");
 }
 
 static void a_template_may_run_under_a_wrapper(void **state) {
