@@ -27,7 +27,10 @@ static struct {
     danaus_bytes payload;
     void *copy;
     int socket;
-    _Atomic uint64_t *turn;
+    struct {
+        _Atomic uint64_t rounds;
+        _Atomic uint64_t answers;
+    } *counters;
 } rig;
 
 static void require(bool condition) {
@@ -64,26 +67,27 @@ static void trip_by_socket(void) {
     require(write(rig.socket, &byte, 1) == 1 && read(rig.socket, &byte, 1) == 1);
 }
 
-static void await_turn(uint64_t parity) {
-    for (unsigned spins = 1; *rig.turn % 2 != parity; spins++)
-        if (spins % 1000)
+static void await_count(const _Atomic uint64_t *counter, uint64_t count, size_t procs) {
+    /* Even two may share a core. */
+    for (unsigned spins = 1; *counter < count; spins++)
+        if (procs == 1 && spins % 1000)
             dn_cpu_relax();
         else
-            sched_yield(); /* the two may share a core */
+            sched_yield();
 }
 
 static void start_polling(size_t procs) {
-    (void)procs;
-    rig.turn = mmap(NULL, 64, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    require(rig.turn != MAP_FAILED);
-    if (fork_proc())
-        for (;; ++*rig.turn)
-            await_turn(1);
+    rig.counters =
+        mmap(NULL, sizeof *rig.counters, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(rig.counters != MAP_FAILED);
+    for (size_t i = 0; i < procs; i++)
+        if (fork_proc())
+            for (uint64_t round = 1;; round++, rig.counters->answers++)
+                await_count(&rig.counters->rounds, round, procs);
 }
 
 static void trip_by_polling(void) {
-    ++*rig.turn;
-    await_turn(0);
+    await_count(&rig.counters->answers, ++rig.counters->rounds * rig.count, rig.count);
 }
 
 static void copy_payload(void) {
@@ -156,6 +160,8 @@ typedef struct measure {
 static const measure measures[] = {
     {"socket_round_trip", start_socket, trip_by_socket, 1, 0, 1},
     {"polling_round_trip", start_polling, trip_by_polling, 1, 0, 1},
+    {"polling_16_procs", start_polling, trip_by_polling, 16, 0, 1},
+    {"polling_160_procs", start_polling, trip_by_polling, MAX_PROCS, 0, 1},
     {"memcpy_64_mib", NULL, copy_payload, 0, LARGE, 1},
     {"call", start_nodes, call_all, 1, 32, 1},
     {"call_in_flight", start_nodes, call_many, 1, 32, IN_FLIGHT},

@@ -8,7 +8,8 @@
  * exists. No call waits for ever on something dead (M2).
  *
  * All functions are safe from any thread, and only those with a timeout block. A timeout of 0
- * polls. A signal handler ends a wait with DANAUS_EINTR. A node is of no use after a fork. */
+ * polls. A signal handler that runs while a wait sleeps ends it with DANAUS_EINTR; one that runs
+ * just before does not. A node is of no use after a fork. */
 #ifndef DANAUS_ACTOR_H
 #define DANAUS_ACTOR_H
 
@@ -112,8 +113,8 @@ typedef struct danaus_node_options {
     uint64_t delivery_timeout_ns; /* how long mail waits for its actor to be spawned; 30 s */
     uint64_t stop_timeout_ns;     /* how long a stopping actor gets before it is abandoned; 10 s */
     uint64_t account_timeout_ns;  /* how long to wait to hear why another's proc is gone; 5 s */
-    /* Says that an adopted proc was asked to stop: the place for danaus_host_stop. Runs on the
-     * node's thread with no lock held, and must not block. */
+    /* Says that an adopted proc was asked to stop, or has long been cut off: the place for
+     * danaus_host_stop. Runs on the node's thread with no lock held, and must not block. */
     void (*on_proc_stop)(void *context, uint64_t proc);
     void *context;
 } danaus_node_options;

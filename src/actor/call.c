@@ -186,7 +186,8 @@ danaus_status danaus_call_wait(danaus_call *call, size_t replies, uint64_t timeo
     uint32_t classes = dn_class_of(call->id);
     dn_lock(node);
     expect(call, replies);
-    danaus_status status = dn_wait(node, &classes, is_met, &(request){call, replies}, timeout_ns);
+    dn_waiter waiter = {is_met, &(request){call, replies}, &classes, call->count};
+    danaus_status status = dn_wait(node, &waiter, timeout_ns);
     if (!status && call->received < DN_MIN(replies, call->count))
         status = dn_fail(DANAUS_EPEER, "rank %u gave no reply: %s", call->failure->public.rank,
                          call->failure->public.cause.text);

@@ -42,8 +42,9 @@ typedef enum dn_frame_type {
 
 typedef struct dn_frame {
     uint8_t type;
-    uint8_t quiet;
-    uint16_t cause_kind;
+    uint8_t quiet : 1;
+    uint8_t cause_kind : 7;
+    uint16_t mesh_size; /* how many were sent this, up to UINT16_MAX */
     uint32_t rank;
     uint64_t port;
     uint64_t tag;

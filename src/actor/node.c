@@ -201,7 +201,8 @@ void danaus_node_close(danaus_node *node, uint64_t timeout_ns) {
     if (first) {
         /* Signals do not cut it short: what is dropped here is lost. */
         uint64_t deadline_ns = dn_deadline_ns(timeout_ns);
-        while (dn_wait(node, &classes, is_flushed, node, timeout_ns) == DANAUS_EINTR)
+        while (dn_wait(node, &(dn_waiter){is_flushed, node, &classes, 0}, timeout_ns) ==
+               DANAUS_EINTR)
             timeout_ns = deadline_ns - DN_MIN(deadline_ns, dn_now_ns());
         if (node->supervisor.controller == node->id)
             say_goodbye(node);

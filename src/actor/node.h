@@ -54,7 +54,8 @@ struct danaus_port {
     uint64_t id;
     dn_queue mail;
     dn_queue signals;
-    uint32_t classes; /* its own, and those of what it has subscribed to */
+    uint32_t classes;   /* its own, and those of what it has subscribed to */
+    uint16_t mesh_size; /* of the last mail */
     bool interrupted;
     uint64_t last_sender;
     dn_map senders; /* peers to tell of its end */
@@ -128,9 +129,15 @@ static inline void dn_wake(danaus_node *node, uint32_t classes) {
     node->to_wake |= classes;
 }
 
-/* Waits until `is_over`, giving up the lock meanwhile. `*classes` may change during the wait. */
-danaus_status dn_wait(danaus_node *node, const uint32_t *classes, bool (*is_over)(void *context),
-                      void *context, uint64_t timeout_ns);
+typedef struct dn_waiter {
+    bool (*is_over)(void *context);
+    void *context;
+    const uint32_t *classes; /* may change during the wait */
+    size_t mesh_size;        /* how many procs take part in what it waits for */
+} dn_waiter;
+
+/* Gives up the lock while it waits. */
+danaus_status dn_wait(danaus_node *node, const dn_waiter *waiter, uint64_t timeout_ns);
 
 /* ---- peer.c ---- */
 

@@ -111,7 +111,7 @@ void dn_peer_post(danaus_node *node, uint64_t id, const dn_frame *frame,
         return;
     }
     dn_frame marked = *frame;
-    marked.cause_kind = (uint16_t)cause->kind;
+    marked.cause_kind = cause->kind;
     danaus_bytes parts[2];
     dn_cause_parts(cause, parts);
     if (post(node, id, &marked, parts, 2)) {

@@ -174,8 +174,10 @@ static danaus_status take(const request *wanted, danaus_message **taken) {
     dn_queue *queue = ready_queue(wanted);
     if (queue && taken) {
         dn_message *message = dn_queue_pop(queue);
-        if (queue == &port->mail)
+        if (queue == &port->mail) {
+            port->mesh_size = message->frame.mesh_size;
             dn_return_credit(port->node, message);
+        }
         *taken = &message->public;
     }
     if (queue)
@@ -191,7 +193,8 @@ danaus_status danaus_receive(danaus_port *port, unsigned what, uint64_t timeout_
     danaus_node *node = port->node;
     request wanted = {port, what};
     dn_lock(node);
-    danaus_status status = dn_wait(node, &port->classes, can_return, &wanted, timeout_ns);
+    dn_waiter waiter = {can_return, &wanted, &port->classes, port->mesh_size};
+    danaus_status status = dn_wait(node, &waiter, timeout_ns);
     if (!status)
         status = take(&wanted, message);
     dn_unlock(node);

@@ -47,7 +47,8 @@ static bool survey(void *context) {
 
 static danaus_status wait_for_room(shipment *self) {
     uint32_t classes = dn_class_of(DN_CLASS_NODE);
-    danaus_status status = dn_wait(self->node, &classes, survey, self, self->envelope->timeout_ns);
+    danaus_status status =
+        dn_wait(self->node, &(dn_waiter){survey, self, &classes, 0}, self->envelope->timeout_ns);
     if (status == DANAUS_ETIMEDOUT)
         return dn_fail(DANAUS_EFULL,
                        "a mailbox is full: %" PRIu64 " bytes from this process wait in it",
@@ -200,6 +201,7 @@ static danaus_status ship(danaus_node *node, const danaus_envelope *envelope, dn
         .envelope = envelope,
         .frame = {.type = (uint8_t)type,
                   .quiet = envelope->quiet || !envelope->from || call || spawn,
+                  .mesh_size = (uint16_t)DN_MIN(envelope->count, UINT16_MAX),
                   .port = envelope->port,
                   .tag = envelope->tag,
                   .from_port = envelope->from ? envelope->from->id : 0,

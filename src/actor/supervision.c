@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 
-/* The controller answers every inquiry, so one that it has is given up only if it is frozen. */
-enum { INQUIRY_PATIENCE = 12 };
+/* How many timeouts to wait for an account that is promised, by the agent or by the controller. */
+enum { PATIENCE = 12 };
 
 static const danaus_cause no_cause = {.text = ""};
 
@@ -446,14 +446,16 @@ void dn_supervision_proc_ended(dn_supervisor *self, uint64_t proc, const danaus_
 }
 
 static void await_account(dn_supervisor *self, dn_remote *remote, uint64_t now_ns) {
-    if (remote->proc || remote->keeper || remote->deadline_ns != DANAUS_FOREVER)
+    if ((remote->proc && !remote->lost) || remote->keeper || remote->deadline_ns != DANAUS_FOREVER)
         return;
     uint64_t timeout_ns = self->account_timeout_ns, times = 1;
-    if (remote->node == self->controller || is_buried(self, self->controller)) {
+    if (remote->proc) {
+        times = PATIENCE;
+    } else if (remote->node == self->controller || is_buried(self, self->controller)) {
         timeout_ns = 0;
     } else if (self->controller != self->node) {
         notify(self, self->controller, DN_NOTICE_INQUIRY, remote->node, &no_cause);
-        times = INQUIRY_PATIENCE;
+        times = PATIENCE;
     }
     remote->deadline_ns = schedule(self, now_ns, timeout_ns, times);
 }
@@ -537,15 +539,23 @@ static void expire_actor(dn_supervisor *self, dn_actor *actor, uint64_t now_ns) 
 }
 
 static void expire_remote(dn_supervisor *self, dn_remote *remote, uint64_t now_ns) {
+    remote->deadline_ns = DANAUS_FOREVER;
+    if (remote->proc) {
+        /* It lives on with no link, which is of no use. Its death will bring an account. */
+        self->actions->proc_stopping(self->context, remote->node);
+        return;
+    }
     char *text = remote->node == self->controller
                      ? dn_strdup("the controller is gone")
                      : dn_format("node %016" PRIx64 " is gone, and nobody knows why", remote->node);
     danaus_cause cause = {.kind = DANAUS_CAUSE_UNREACHABLE, .text = text};
-    remote->deadline_ns = DANAUS_FOREVER;
-    if (remote->lost)
+    if (remote->lost) {
         node_ended(self, remote->node, &cause, now_ns);
-    else
+    } else {
         notify_all(self, &remote->inquirers, DN_NOTICE_ACCOUNT, remote->node, &cause);
+        if (dn_list_is_empty(&remote->actors))
+            free_remote(self, remote);
+    }
     free(text);
 }
 

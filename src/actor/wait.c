@@ -4,10 +4,23 @@
 #include "base/clock.h"
 #include "base/thread.h"
 
+/* Waking a sleeper on an idle core costs tens of microseconds, so a thread whose last wait was
+ * short spins first. It yields as it spins: there may be more procs than cores, and passing the
+ * core round that way is cheaper than sleeping and waking. A turn then takes as long as the mesh.
+ */
 #define SPIN_NS (50 * DN_MICROSECOND)
+#define SPIN_PER_MEMBER_NS (10 * DN_MICROSECOND)
+#define MAX_SPIN_NS (4 * DN_MILLISECOND)
 
-/* Whether this thread's waits have been short enough for spinning to pay. */
-static _Thread_local bool spinning_pays;
+/* A yield to a busy process loses a whole time slice, which a sleeper would have cut short. After
+ * one, the thread does not spin for this many times as long. */
+#define TIME_SLICE_NS (500 * DN_MICROSECOND)
+enum { PENALTY_FACTOR = 10 };
+
+static _Thread_local struct {
+    uint64_t last_wait_ns;
+    uint64_t barred_until_ns;
+} habit = {.last_wait_ns = DANAUS_FOREVER};
 
 static void work(danaus_node *node) {
     while (!node->closed && (node->loopback.count || node->put_off.count)) {
@@ -53,11 +66,17 @@ void dn_tally_add(dn_tally *tally, uint32_t classes, int change) {
     }
 }
 
-static void spin(danaus_node *node, uint64_t until_ns) {
+static void spin(danaus_node *node, uint64_t now_ns, uint64_t until_ns, uint64_t window_ns) {
     uint32_t seen = node->deliveries + (node->to_wake != 0);
     dn_unlock(node);
-    while (!dn_bell_is_marked(node->bell) && node->deliveries == seen && dn_now_ns() < until_ns)
+    while (!dn_bell_is_marked(node->bell) && node->deliveries == seen && now_ns < until_ns) {
+        uint64_t before_ns = now_ns;
         sched_yield();
+        now_ns = dn_now_ns();
+        if (now_ns - before_ns > window_ns + TIME_SLICE_NS)
+            habit.barred_until_ns =
+                now_ns + PENALTY_FACTOR * DN_MIN(now_ns - before_ns, 3 * MAX_SPIN_NS);
+    }
     dn_lock(node);
 }
 
@@ -77,34 +96,39 @@ static danaus_status doze(danaus_node *node, uint32_t classes, uint64_t deadline
 static danaus_status explain(danaus_node *node, danaus_status status) {
     if (node->closed)
         return dn_fail_closed();
-    return dn_fail(status, status == DANAUS_EINTR ? "the wait was interrupted" : "timed out");
+    return dn_fail(status, "%s", status == DANAUS_EINTR ? "the wait was interrupted" : "timed out");
 }
 
-danaus_status dn_wait(danaus_node *node, const uint32_t *classes, bool (*is_over)(void *context),
-                      void *context, uint64_t timeout_ns) {
-    if (is_over(context))
-        return DANAUS_OK;
-    danaus_status status = timeout_ns ? DANAUS_OK : DANAUS_ETIMEDOUT;
-    uint64_t start_ns = 0, deadline_ns = 0;
-    for (dn_poll(node); !is_over(context); dn_poll(node)) {
-        if (status || node->closed) {
-            spinning_pays &= !start_ns;
-            return explain(node, status);
-        }
-        uint64_t now_ns = dn_now_ns();
-        if (!start_ns) {
-            start_ns = now_ns;
-            deadline_ns =
-                timeout_ns < DANAUS_FOREVER - now_ns ? now_ns + timeout_ns : DANAUS_FOREVER;
-        }
+static danaus_status block(danaus_node *node, const dn_waiter *waiter, uint64_t timeout_ns) {
+    uint64_t start_ns = dn_now_ns();
+    uint64_t deadline_ns = start_ns + DN_MIN(timeout_ns, DANAUS_FOREVER - start_ns);
+    uint64_t window_ns = DN_MIN(SPIN_NS + waiter->mesh_size * SPIN_PER_MEMBER_NS, MAX_SPIN_NS);
+    bool pays = habit.last_wait_ns < 2 * window_ns && habit.barred_until_ns <= start_ns;
+    uint64_t spin_until_ns = pays ? DN_MIN(start_ns + window_ns, deadline_ns) : 0;
+    danaus_status status = DANAUS_OK;
+    for (uint64_t now_ns = start_ns; !status && !node->closed;) {
         if (now_ns >= deadline_ns)
             status = DANAUS_ETIMEDOUT;
-        else if (spinning_pays && now_ns < start_ns + SPIN_NS)
-            spin(node, DN_MIN(start_ns + SPIN_NS, deadline_ns));
+        else if (now_ns < spin_until_ns)
+            spin(node, now_ns, spin_until_ns, window_ns);
         else
-            status = doze(node, *classes, deadline_ns);
+            status = doze(node, *waiter->classes, deadline_ns);
+        dn_poll(node);
+        now_ns = dn_now_ns();
+        if (waiter->is_over(waiter->context)) {
+            habit.last_wait_ns = now_ns - start_ns;
+            return DANAUS_OK;
+        }
     }
-    if (start_ns)
-        spinning_pays = dn_now_ns() - start_ns < 3 * SPIN_NS;
-    return DANAUS_OK;
+    habit.last_wait_ns = DANAUS_FOREVER;
+    return explain(node, status);
+}
+
+danaus_status dn_wait(danaus_node *node, const dn_waiter *waiter, uint64_t timeout_ns) {
+    if (waiter->is_over(waiter->context))
+        return DANAUS_OK;
+    dn_poll(node);
+    if (waiter->is_over(waiter->context))
+        return DANAUS_OK;
+    return timeout_ns ? block(node, waiter, timeout_ns) : explain(node, DANAUS_ETIMEDOUT);
 }

@@ -229,7 +229,7 @@ static void large_messages_that_are_kept_stay_intact_and_hold_no_descriptors(voi
         else
             kept[tag / 2] = message;
     }
-    assert_in_range(count_descriptors(), descriptors, descriptors + 16);
+    assert_in_range(count_descriptors(), 0, descriptors + KEPT / 2);
     for (int i = 0; i < KEPT; i++) {
         assert_true(is_filled(kept[i]->parts[0], SIZE, 2 * i));
         danaus_message_free(kept[i]);

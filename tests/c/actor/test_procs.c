@@ -32,7 +32,7 @@ static danaus_address spawn_on(int by, const proc *child) {
     return address;
 }
 
-/* More than the ring and the socket can take, so that both overflow. */
+/* More than the ring can take. */
 static void calls_wait_for_a_process_that_has_not_started(void **state) {
     (void)state;
     enum { CALLS = 600, LARGE = 257 * 1024 };
@@ -145,15 +145,31 @@ static void note_stop(void *context, uint64_t id) {
     *(_Atomic uint64_t *)context = id;
 }
 
-static void a_stopped_proc_exits_and_is_no_fault(void **state) {
-    (void)state;
-    static _Atomic uint64_t stopping;
+static _Atomic uint64_t stopping;
+
+static void reopen_keeper(uint64_t account_timeout_ns) {
     danaus_node_options options = patient_options();
+    options.account_timeout_ns = account_timeout_ns;
     options.on_proc_stop = note_stop;
     options.context = (void *)&stopping;
     danaus_node_free(nodes[1]);
     assert_ok(danaus_node_open(&options, &nodes[1]));
+    ids[1] = danaus_node_id(nodes[1]);
     roots[1] = danaus_node_root(nodes[1]);
+}
+
+static void a_proc_that_lives_on_with_no_link_is_stopped(void **state) {
+    (void)state;
+    reopen_keeper(DN_MILLISECOND);
+    assert_ok(danaus_proc_adopt(roots[1], ids[2], MESH, RANK));
+    synchronise(1, 2);
+    danaus_node_close(nodes[2], 0);
+    wait_until(stopping == ids[2]);
+}
+
+static void a_stopped_proc_exits_and_is_no_fault(void **state) {
+    (void)state;
+    reopen_keeper(DANAUS_FOREVER);
     proc child = adopt_new(1);
     danaus_address actor = spawn_on(1, &child);
     expect_success(call_tag(1, NULL, root_of(&child), 0));
@@ -244,6 +260,7 @@ int main(int argc, char **argv) {
         NODE_TEST(a_reply_sent_just_before_death_arrives),
         NODE_TEST(procs_die_with_the_proc_that_started_them),
         NODE_TEST(a_call_fails_even_if_nobody_has_an_account),
+        NODE_TEST(a_proc_that_lives_on_with_no_link_is_stopped),
         NODE_TEST(a_stopped_proc_exits_and_is_no_fault),
         NODE_TEST(a_frozen_proc_holds_up_no_other),
         NODE_TEST(running_out_of_descriptors_is_an_error_that_passes),

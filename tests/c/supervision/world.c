@@ -85,8 +85,12 @@ static void gone(void *context, danaus_address who, const danaus_cause *cause) {
 static bool by_request;
 
 static void proc_stopping(void *context, uint64_t proc) {
-    (void)context;
+    const dn_remote *remote = dn_map_get(&((sim_node *)context)->machine.remotes_by_node, proc);
     sim_node *node = &world.nodes[proc - 1];
+    if (remote->proc && !remote->proc->stop) { /* its account is long overdue */
+        check_burial((int)proc - 1);
+        return;
+    }
     if (!by_request)
         check_proc_stopping((int)proc - 1);
     node->asked_to_stop = !node->accounted;
