@@ -125,6 +125,11 @@ def rows(sides: Sequence[str] = tuple(COMMANDS), flags: Sequence[str] = ()) -> I
     growth = ours["wide mesh"] / ours["mesh"]
     figures = f"{duration(ours['wide mesh'])}, {growth:.1f} times the call to 16"
     yield Row("One call to 160 procs", figures, "at most 10 times", growth <= 10)
+    # The memory of 16 procs stays in the processor's caches and that of 160 does not. Here both
+    # sides of the comparison pay for that.
+    share = ours["wide mesh"] / ours["in parts"]
+    figures = f"{duration(ours['in parts'])}; the one call takes {share:.2f} of that"
+    yield Row("The same 160 procs, in ten calls to 16", figures)
     yield from floors()
 
 

@@ -70,6 +70,8 @@ def main() -> None:
         procs = this_host().spawn_procs({"procs": 10 * PROCS})
         mesh = procs.spawn("wide", Sync)
         results["wide mesh"] = median_seconds(lambda: mesh.nothing.call().get())
+        parts = [mesh.slice(procs=slice(i * PROCS, (i + 1) * PROCS)) for i in range(10)]
+        results["in parts"] = median_seconds(lambda: [p.nothing.call().get() for p in parts])
         procs.stop().get()
     publish(results)
 

@@ -13,7 +13,7 @@ from danaus import _actor
 from danaus.actor._channel import Port
 from danaus.actor._context import TO_ENDPOINT, context
 from danaus.actor._definition import Method, argument_checker
-from danaus.actor._future import Future, in_thread
+from danaus.actor._future import Future, completed, in_thread
 from danaus.actor._members import Callee, Members, NthReply, Replies
 from danaus.mesh import Shape, ValueMesh
 
@@ -77,6 +77,8 @@ class Endpoint(Generic[P, R]):
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one member, picked uniformly at random."""
+        if account := self._members.known_end(self._shape):
+            return completed(None, self._callee.error(account))
         route = self._route_to(_chance.randrange(len(self._nodes)))
         return Replies(self._start(route, args, kwargs), self._callee, _only)
 
@@ -96,11 +98,8 @@ class Endpoint(Generic[P, R]):
         if selection not in ("all", "choose"):
             raise ValueError(f"selection is {selection!r}, but must be 'all' or 'choose'")
         self._check(*args, **kwargs)
-        members = self._members
-        if members.ended or members.stop_reason is not None:
-            account = members.known_end(self._shape)
-            if account:
-                raise self._callee.error(account)
+        if account := self._members.known_end(self._shape):
+            raise self._callee.error(account)
         first = 0 if selection == "all" else _chance.randrange(len(self._nodes))
         route = self._route if selection == "all" else self._route_to(first)
         arguments = (args, kwargs) if args or kwargs else None

@@ -15,6 +15,8 @@ from danaus.actor._errors import MeshFailure, format_traceback
 
 # The ranks of a mesh tend to fail together, and that should interrupt the program only once.
 _QUIET_SECONDS = 1.0
+# Not SIGINT, which a background job ignores and a program may use for something else.
+_INTERRUPT = signal.SIGRTMIN + 8
 
 
 class _UnhandledFault(Exception):
@@ -45,6 +47,9 @@ class Faults:
         self._lock = threading.Lock()
         self._interrupted_at = -math.inf
         self._reported: tuple[str, str] | None = None
+        if is_client and signal.getsignal(_INTERRUPT) == signal.SIG_DFL:
+            with suppress(ValueError):  # Only the main thread may.
+                signal.signal(_INTERRUPT, signal.default_int_handler)
 
     def report(self, failure: MeshFailure) -> None:
         with self._lock:
@@ -83,17 +88,18 @@ class Faults:
             _say(f"unhandled_fault_hook raised:\n{format_traceback(error)}")
 
     def _end_program(self) -> None:
-        if self._interrupted_at == -math.inf and not hasattr(sys, "ps1"):
+        is_interactive = hasattr(sys, "ps1")
+        if self._interrupted_at == -math.inf and not is_interactive:
             _actor.fail_at_exit()
         main, now = threading.main_thread(), time.monotonic()
         quiet = now - self._interrupted_at < _QUIET_SECONDS
         self._interrupted_at = now
         if quiet or not main.is_alive() or main.ident is None:
             return
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        if is_interactive:
+            # A notebook's kernel ignores this between cells, as it should.
             signal.pthread_kill(main.ident, signal.SIGINT)
+        elif signal.getsignal(_INTERRUPT) is signal.default_int_handler:
+            signal.pthread_kill(main.ident, _INTERRUPT)
         else:
-            # SIGINT is ignored, as in a background job, or the program uses it for something else.
             _actor.raise_in_thread(main.ident, KeyboardInterrupt)
-            if callable(signal.getsignal(signal.SIGINT)):
-                signal.pthread_kill(main.ident, signal.SIGINT)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from danaus import _actor
-from danaus.actor._errors import Account, SupervisionError
+from danaus.actor._errors import Account, SupervisionError, encode
 from danaus.actor._future import ChoosePort, Future
 from danaus.mesh import Extent, Point, Shape
 
@@ -47,8 +47,10 @@ class Members:
     def known_end(self, shape: Shape) -> Account | None:
         """The account of a member of `shape` that is known to be gone."""
         if self.stop_reason is not None:
-            cause = (_actor.STOPPED, self.stop_reason.encode(), b"")
+            cause = (_actor.STOPPED, encode(self.stop_reason), b"")
             return Account.of_cause(self.chain(shape._ranks[0]), cause)
+        if not self.ended:
+            return None
         return next((self.ended[rank] for rank in shape._ranks if rank in self.ended), None)
 
 

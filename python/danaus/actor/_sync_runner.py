@@ -27,7 +27,6 @@ class SyncRunner(Runner):
             self._ordinary.clear()
 
     def _wake(self) -> None:
-        self._ordinary.clear()
         self._port.interrupt()
 
     async def _result(self, awaitable: Awaitable[Any]) -> Any:

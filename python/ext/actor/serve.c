@@ -1,24 +1,61 @@
-/* A sync actor's loop, for as long as its messages are ordinary calls that succeed. */
+/* A sync actor's loop, for as long as its messages are ordinary calls that succeed.
+ *
+ * With more procs than cores, a call costs about what the memory that it touches does. So a
+ * repeated call looks nothing up. */
 #include "actor/objects.h"
+
+#include <string.h>
 
 /* The fields of a handler, which is a tuple. */
 enum { HANDLER_METHOD, HANDLER_CONTEXT, HANDLER_NAME };
 
-/* `ended` runs after an invocation while there are `sessions`. */
-typedef struct debugger {
-    PyObject *sessions;
-    PyObject *ended;
-} debugger;
+typedef struct server {
+    PortObject *port;
+    /* The arguments of Port.serve. */
+    PyObject *handlers, *enter, *tracer, *debug_sessions, *debug_ended;
+    PyObject *modules;
+    Py_ssize_t module_count; /* when the tracer was last seen not to be among them */
+    /* The last call's. We own the first two, and the others point into them. */
+    PyObject *header, *handler, *method;
+    danaus_bytes header_bytes;
+    const char *name;
+} server;
 
-/* A new reference, or NULL with no exception if this loop cannot handle the message. */
-static PyObject *find_handler(PyObject *handlers, const danaus_message *message) {
-    if (message->kind != DANAUS_MESSAGE || !message->part_count)
-        return NULL;
-    PyObject *header =
-        PyBytes_FromStringAndSize(message->parts[0].data, (Py_ssize_t)message->parts[0].size);
-    PyObject *handler = header ? PyDict_GetItemWithError(handlers, header) : NULL;
-    Py_XDECREF(header);
-    return Py_XNewRef(handler);
+static bool tell(PyObject *function, PyObject *argument) {
+    PyObject *result = PyObject_CallFunctionObjArgs(function, argument, NULL);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+static bool is_traced(server *self) {
+    Py_ssize_t count = PyDict_Size(self->modules);
+    if (count != self->module_count && PyDict_Contains(self->modules, self->tracer))
+        return true;
+    self->module_count = count;
+    return false;
+}
+
+/* False with no exception if this loop cannot handle the message. */
+static bool select_handler(server *self, const danaus_message *message) {
+    if (message->kind != DANAUS_MESSAGE || !message->part_count || is_traced(self))
+        return false;
+    danaus_bytes header = message->parts[0];
+    if (self->handler && header.size == self->header_bytes.size &&
+        memcmp(header.data, self->header_bytes.data, header.size) == 0)
+        return true;
+    Py_CLEAR(self->handler);
+    Py_CLEAR(self->header);
+    self->header = PyBytes_FromStringAndSize(header.data, (Py_ssize_t)header.size);
+    if (!self->header)
+        return false;
+    self->header_bytes = (danaus_bytes){PyBytes_AsString(self->header), header.size};
+    self->handler = Py_XNewRef(PyDict_GetItemWithError(self->handlers, self->header));
+    PyObject *name = self->handler ? PyTuple_GetItem(self->handler, HANDLER_NAME) : NULL;
+    if (!name)
+        return false;
+    self->method = PyTuple_GetItem(self->handler, HANDLER_METHOD);
+    self->name = PyUnicode_AsUTF8AndSize(name, NULL);
+    return self->name && tell(self->enter, PyTuple_GetItem(self->handler, HANDLER_CONTEXT));
 }
 
 static PyObject *call_method(PyObject *method, MessageObject *message) {
@@ -33,22 +70,13 @@ static PyObject *call_method(PyObject *method, MessageObject *message) {
     return result;
 }
 
-static bool tell(PyObject *function, PyObject *argument) {
-    PyObject *result = PyObject_CallFunctionObjArgs(function, argument, NULL);
-    Py_XDECREF(result);
-    return result != NULL;
-}
-
-static bool invoke(PortObject *port, PyObject *handler, MessageObject *message,
-                   const debugger *debug) {
-    const char *name = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(handler, HANDLER_NAME), NULL);
-    if (!name)
-        return false;
-    danaus_actor_set_activity(port->port, name);
-    PyObject *result = call_method(PyTuple_GetItem(handler, HANDLER_METHOD), message);
-    if (dn_node_is_ours(port->node))
-        danaus_actor_set_activity(port->port, NULL);
-    bool replied = result && (!PyDict_Size(debug->sessions) || tell(debug->ended, Py_None)) &&
+static bool invoke(const server *self, MessageObject *message) {
+    danaus_actor_set_activity(self->port->port, self->name);
+    PyObject *result = call_method(self->method, message);
+    if (dn_node_is_ours(self->port->node))
+        danaus_actor_set_activity(self->port->port, NULL);
+    bool replied = result &&
+                   (!PyDict_Size(self->debug_sessions) || tell(self->debug_ended, Py_None)) &&
                    dn_message_reply(message, result, 0);
     Py_XDECREF(result);
     return replied;
@@ -66,24 +94,17 @@ static PyObject *take_exception(void) {
 }
 
 PyObject *dn_port_serve(PortObject *port, PyObject *args) {
-    PyObject *handlers, *enter, *tracer;
-    debugger debug;
-    if (!PyArg_ParseTuple(args, "O!OUO!O", &PyDict_Type, &handlers, &enter, &tracer, &PyDict_Type,
-                          &debug.sessions, &debug.ended))
+    server self = {.port = port, .modules = PyImport_GetModuleDict()};
+    if (!PyArg_ParseTuple(args, "O!OUO!O", &PyDict_Type, &self.handlers, &self.enter, &self.tracer,
+                          &PyDict_Type, &self.debug_sessions, &self.debug_ended))
         return NULL;
-    PyObject *message, *previous = NULL;
-    while ((message = dn_port_receive(port, DANAUS_ANY, DANAUS_FOREVER)) && message != Py_None) {
-        if (PyDict_Contains(PyImport_GetModuleDict(), tracer))
-            break;
-        PyObject *handler = find_handler(handlers, ((MessageObject *)message)->message);
-        bool entered = handler && (handler == previous ||
-                                   tell(enter, PyTuple_GetItem(handler, HANDLER_CONTEXT)));
-        Py_XDECREF(previous);
-        previous = handler;
-        if (!entered || !invoke(port, handler, (MessageObject *)message, &debug))
-            break;
+    PyObject *message;
+    while ((message = dn_port_receive(port, DANAUS_ANY, DANAUS_FOREVER)) && message != Py_None &&
+           select_handler(&self, ((MessageObject *)message)->message) &&
+           invoke(&self, (MessageObject *)message))
         Py_DECREF(message);
-    }
-    Py_XDECREF(previous);
-    return message ? Py_BuildValue("NN", message, take_exception()) : NULL;
+    PyObject *result = message ? Py_BuildValue("NN", message, take_exception()) : NULL;
+    Py_XDECREF(self.handler);
+    Py_XDECREF(self.header);
+    return result;
 }

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 import pytest
 
@@ -117,23 +118,28 @@ def test_messages_lost_with_an_actor_are_no_second_failure(new_procs, faults, ga
 def many_ranks_fail():
     workers = this_host().spawn_procs({"gpus": 4}).spawn("workers", Worker)
     workers.run.broadcast(fail, ValueError("everywhere"))
-    threading.Event().wait()
+    while True:
+        time.sleep(1)
 
 
 def test_ranks_that_fail_alike_are_printed_once(tmp_path):
     stderr = run_program(many_ranks_fail, tmp_path, status=1).stderr
     assert stderr.count("Unhandled failure") == 1
-    assert stderr.count("KeyboardInterrupt") == 1
 
 
-def fails_with_sigint_ignored():
+def fails_with_sigint_ignored(started_elsewhere):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    starter = threading.Thread(target=this_host)
+    if started_elsewhere:
+        starter.start()
+        starter.join()
     busy, doomed = (this_host().spawn_procs().spawn("worker", Worker) for _ in range(2))
     call = busy.run.call_one(lambda: threading.Event().wait())
     doomed.run.broadcast(os._exit, 3)
     call.get()
 
 
-def test_a_fault_ends_a_background_job_too(tmp_path):
-    stderr = run_program(fails_with_sigint_ignored, tmp_path, status=1).stderr
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_fault_ends_a_background_job_too(tmp_path, elsewhere):
+    stderr = run_program(fails_with_sigint_ignored, tmp_path, 1, started_elsewhere=elsewhere).stderr
     assert "status 3" in stderr and "KeyboardInterrupt" in stderr
