@@ -16,8 +16,9 @@ from danaus.actor._context import (
     this_host,
     this_proc,
 )
-from danaus.actor._context import in_actor as _in_actor
+from danaus.actor._context import _in_actor as _in_actor
 from danaus.actor._controllers import get_or_spawn_controller
+from danaus.actor._deferred import returns_future
 from danaus.actor._definition import Actor, concurrent_endpoint, endpoint
 from danaus.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
 from danaus.actor._errors import ActorError, MeshFailure, SupervisionError, UndeliverableMessage
@@ -34,6 +35,8 @@ from danaus.actor._workers import (
     enable_transport,
     hosts_from_config,
     run_worker_loop_forever,
+    run_worker_loop_until_shutdown,
+    start_worker_loop_forever,
 )
 from danaus.mesh import Extent, Point, ValueMesh
 
@@ -60,7 +63,6 @@ __all__ = [
     "Uid",
     "UndeliverableMessage",
     "ValueMesh",
-    "_in_actor",
     "as_endpoint",
     "attach",
     "attach_to_workers",
@@ -77,11 +79,14 @@ __all__ = [
     "get_meter",
     "get_or_spawn_controller",
     "hosts_from_config",
+    "returns_future",
     "run_on_main_thread",
     "run_worker_loop_forever",
+    "run_worker_loop_until_shutdown",
     "send",
     "shutdown_context",
     "span",
+    "start_worker_loop_forever",
     "this_host",
     "this_proc",
     "traced",

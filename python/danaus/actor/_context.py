@@ -168,7 +168,7 @@ def _start_client() -> Context:
     return process().context
 
 
-def in_actor() -> bool:
+def _in_actor() -> bool:
     return current.get(None) is not None
 
 

@@ -63,7 +63,7 @@ class Connection:
         body = pickle.dumps(frame)
         head = _HEAD.pack(_MAGIC, _VERSION, len(body))
         with self._sending, suppress(OSError):
-            socket.send_fds(self._socket, [head], [] if fd is None else [fd])
+            socket.send_fds(self._socket, [head], [] if fd is None else [fd], socket.MSG_NOSIGNAL)
             self._socket.sendall(body, socket.MSG_NOSIGNAL)
 
     def receive(self) -> tuple[Any, list[int]]:
@@ -86,6 +86,11 @@ class Connection:
                 raise EOFError("the connection was closed")
             data += piece
         return data
+
+    def hang_up(self) -> None:
+        """Ends `receive`, at both ends."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         with self._sending:

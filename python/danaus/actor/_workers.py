@@ -7,7 +7,7 @@ import socket
 import stat
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -16,7 +16,7 @@ from danaus import _actor, _settings
 from danaus._settings import ChannelTransport
 from danaus.actor._context import current_rank, this_host
 from danaus.actor._errors import encode
-from danaus.actor._future import Future
+from danaus.actor._future import Future, in_thread
 from danaus.actor._host_mesh import Attachment, HostMesh
 from danaus.actor._launcher import Event, Request
 from danaus.actor._process import is_started, process
@@ -30,9 +30,9 @@ _TRUST = "trust_all_connections"
 class _Client:
     """One attachment, as its worker sees it. Its procs end when it does (S2)."""
 
-    def __init__(self, connection: Connection, shutdown: threading.Event) -> None:
+    def __init__(self, connection: Connection, shut_down: Callable[[], None]) -> None:
         self._connection = connection
-        self._shutdown = shutdown
+        self._shut_down = shut_down
         self._launcher = process().local
         self._procs: set[int] = set()
 
@@ -58,7 +58,7 @@ class _Client:
                 self._launcher.flush(timeout)
                 self._connection.send(None)
             case ("shutdown",):
-                self._shutdown.set()
+                self._shut_down()
 
     def _start(self, request: Request, listener: int) -> None:
         proc = request.options["id"]
@@ -87,8 +87,8 @@ def _remove_if_abandoned(path: str) -> None:
                 os.unlink(path)
 
 
-def _listen(address: str) -> threading.Event:
-    """Serves attachments from threads. The result is set when one asks for a shutdown."""
+def _listen(address: str) -> Future[None]:
+    """Serves attachments from threads, until one asks for a shutdown."""
     path = socket_path(address)
     _remove_if_abandoned(path)
     listener = socket.socket(socket.AF_UNIX)
@@ -98,16 +98,37 @@ def _listen(address: str) -> threading.Event:
         listener.close()
         raise OSError(error.errno, f"cannot listen at {address}: {error}") from None
     listener.listen()
+    return in_thread(partial(_accept, listener, None if path[0] == "\0" else os.path.abspath(path)))
+
+
+def _accept(listener: socket.socket, file: str | None) -> None:
+    clients: dict[Connection, threading.Thread] = {}
     shutdown = threading.Event()
 
-    def accept() -> None:
+    def shut_down() -> None:
+        shutdown.set()
+        with suppress(OSError):  # Another client asked first.
+            listener.shutdown(socket.SHUT_RDWR)
+
+    try:
         while True:
             with suppress(AuthenticationError):
-                client = _Client(Connection(listener.accept()[0]), shutdown)
-                threading.Thread(target=client.serve, name="danaus-client", daemon=True).start()
-
-    threading.Thread(target=accept, name="danaus-worker", daemon=True).start()
-    return shutdown
+                connection = Connection(listener.accept()[0])
+                clients = {each: thread for each, thread in clients.items() if thread.is_alive()}
+                serve = _Client(connection, shut_down).serve
+                clients[connection] = threading.Thread(target=serve, name="danaus-client")
+                clients[connection].start()
+    except OSError:
+        if not shutdown.is_set():
+            raise
+    finally:
+        listener.close()
+        if file:
+            with suppress(OSError):
+                os.unlink(file)
+        for connection, thread in clients.items():
+            connection.hang_up()
+            thread.join()
 
 
 def _check_trust(private_key: object, ca: object) -> None:
@@ -117,15 +138,22 @@ def _check_trust(private_key: object, ca: object) -> None:
         )
 
 
-def run_worker_loop_forever(*, private_key: object = None, ca: object, address: str) -> NoReturn:
-    """Serves this machine as a host, to this user, and exits when a client shuts it down."""
+def start_worker_loop_forever(
+    *, private_key: object = None, ca: object, address: str
+) -> Future[None]:
+    """Serves this machine as a host, to this user. Resolves when a client shuts it down."""
     _check_trust(private_key, ca)
-    shutdown = _listen(address)
-    try:
-        shutdown.wait()
-    finally:
-        with suppress(OSError, ValueError):
-            os.unlink(socket_path(address))
+    return _listen(address)
+
+
+def run_worker_loop_until_shutdown(*, private_key: object = None, ca: object, address: str) -> None:
+    """As `start_worker_loop_forever`, and waits."""
+    start_worker_loop_forever(private_key=private_key, ca=ca, address=address).get()
+
+
+def run_worker_loop_forever(*, private_key: object = None, ca: object, address: str) -> NoReturn:
+    """As `run_worker_loop_until_shutdown`, and then exits."""
+    run_worker_loop_until_shutdown(private_key=private_key, ca=ca, address=address)
     sys.exit(0)
 
 

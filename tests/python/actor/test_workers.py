@@ -10,7 +10,13 @@ import pytest
 import danaus
 from contract.helpers import Worker, is_running, wait_for_exit
 from contract.programs import run_program
-from danaus.actor import SupervisionError, attach_to_workers, hosts_from_config, this_host
+from danaus.actor import (
+    SupervisionError,
+    attach_to_workers,
+    hosts_from_config,
+    start_worker_loop_forever,
+    this_host,
+)
 from danaus.errors import PeerError
 from waiting import PATIENCE, wait_until
 
@@ -68,6 +74,14 @@ def test_stop_leaves_the_worker_and_other_attachments(address, start_worker):
     assert not is_running(pid)
     assert kept.rank.call_one().get() == 0
     second.shutdown().get()
+
+
+def test_a_worker_in_this_process_ends_without_ending_it():
+    served = start_worker_loop_forever(ca=TRUST, address="inproc://1")
+    hosts = attach_to_workers(ca=TRUST, workers=["inproc://1"])
+    assert hosts.spawn_procs().spawn("worker", Worker).rank.call_one().get() == 0
+    hosts.shutdown().get()
+    assert served.get() is None
 
 
 def vanishes(address):
