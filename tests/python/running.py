@@ -10,6 +10,7 @@ import time
 from collections import Counter
 
 import psutil
+
 from waiting import PATIENCE, wait_until
 
 # Steps of a few milliseconds, and no hang found on a machine that merely stalls.

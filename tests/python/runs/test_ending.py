@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+
 from running import QUICK, Run, gated, is_gone
 
 FLAGS = ("--replicas", 2, "--steps", 4, *QUICK)

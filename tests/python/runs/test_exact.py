@@ -1,10 +1,10 @@
 """With --exact, one digest checks the whole path of recovery."""
 
 import pytest
-from running import QUICK, Run, gated, is_gone, train
-from waiting import wait_until
 
 from danaus.replicas.faults import KINDS
+from running import QUICK, Run, gated, is_gone, train
+from waiting import wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -4,6 +4,7 @@ import random
 import time
 
 import pytest
+
 from running import ENDLESS, QUICK, Run, gated
 
 ALL = [0, 1, 2, 3]

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
 from running import Run
 
 PATIENT = ("--hang-timeout", "10m", "--join-timeout", "10m")

@@ -1,6 +1,7 @@
 """Four replicas of two procs run DiLoCo, and one trainer raises."""
 
 import pytest
+
 from running import ENDLESS, QUICK, Run, gated
 
 
