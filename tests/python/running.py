@@ -1,6 +1,7 @@
 """Runs `danaus train` and `danaus launch` as users do, and reads what they leave."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -17,6 +18,16 @@ from waiting import PATIENCE, wait_until
 QUICK = ("--batch-size", 2, "--seq-len", 16, "--hang-timeout", "10m", "--join-timeout", "10m")
 ENDLESS = ("--steps", 10**9)
 
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def _prepare_child():
+    # A shell's background job inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # An endless run must not outlive a pytest that is killed.
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
 
 class Run:
     def __init__(self, out, *flags, command="train", env=None, **popen):
@@ -29,8 +40,7 @@ class Run:
                 [str(word) for word in words],
                 env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
                 start_new_session=True,
-                # A shell's background job inherits an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=_prepare_child,
                 **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | popen,
             )
 
@@ -63,7 +73,7 @@ class Run:
                     self._events.append(json.loads(line))
         return self._events
 
-    def of(self, kind, **fields):
+    def of(self, kind, /, **fields):
         wanted = ({"event": kind} | fields).items()
         return [event for event in self.events if wanted <= event.items()]
 
@@ -76,7 +86,7 @@ class Run:
 
         return wait_until(holds, what)
 
-    def wait_for(self, kind, **fields):
+    def wait_for(self, kind, /, **fields):
         return self.until(lambda: self.of(kind, **fields), f"{kind} {fields}")[0]
 
     def wait_for_commit(self, replicas):

@@ -30,6 +30,7 @@ from danaus.replicas.worker import Raised
 
 _TICK_SECONDS = 0.25
 _SCRIPT_GRACE_SECONDS = 30.0
+_STALL_SECONDS = 30.0
 _LEAST_START_SECONDS = 300.0
 _TRIES = len(BACK_OFF)
 _EVICTIONS = {
@@ -97,13 +98,13 @@ class Orchestrator(Actor):
         if again or not self._replicas or not (script or self._founded):
             self._over.set()
             return
-        self._record.note("stopping", signal=number.name)
         if script:
             for replica in self._replicas:
                 replica.tell("rest", number)
             asyncio.get_running_loop().call_later(_SCRIPT_GRACE_SECONDS, self._over.set)
         else:
             self._keeper.order("request_stop")
+        self._background(self._announce_stop(number))
         self._changed.set()
 
     def __supervise__(self, failure: MeshFailure) -> bool:
@@ -146,6 +147,11 @@ class Orchestrator(Actor):
 
     def _in_state(self, *states: str) -> list[Replica]:
         return [replica for replica in self._replicas if replica.state in states]
+
+    async def _announce_stop(self, number: signal.Signals) -> None:
+        # Its answer shows that the Lighthouse has the order.
+        await self._keeper.status()
+        self._record.note("stopping", signal=number.name)
 
     def _start_supervisor(self, replica: Replica) -> None:
         async def announce() -> None:
@@ -215,9 +221,20 @@ class Orchestrator(Actor):
         replica.evicted = max(replica.evicted, incarnation)
         if event["reason"] == "left":
             replica.left = incarnation
-        self._on_stalled(event)
+        self._end_incarnation(event)
 
     def _on_stalled(self, event: Event) -> None:
+        """To kill the last holder is to lose steps, so it gets more time than any other."""
+
+        def end_unless_recovered() -> None:
+            if self._record.progress.step <= event["step"] and not self._steps_ended:
+                self._end_incarnation(event)
+
+        cause = f"replica {event['replica']} does not respond, and neither does any other holder"
+        self._record.note("warning", cause=f"{cause}: waiting {_STALL_SECONDS:g} s more")
+        asyncio.get_running_loop().call_later(_STALL_SECONDS, end_unless_recovered)
+
+    def _end_incarnation(self, event: Event) -> None:
         # For the other reasons, the supervisor has a better account of its own.
         if cause := _EVICTIONS.get(event["reason"]):
             self._replicas[event["replica"]].tell("evict", event["incarnation"], cause)
@@ -230,7 +247,6 @@ class Orchestrator(Actor):
         )
 
     def _on_finished(self, event: Event) -> None:
-        self._record.add(event | {"event": "steps_ended"})
         self._steps_ended = event["reason"]
 
     def _on_state_lost(self, event: Event) -> None:

@@ -39,7 +39,7 @@ def test_nothing_is_left(tmp_path, ending):
         else:
             if ending == "SIGTERM":
                 run.process.terminate()
-                run.wait_for("steps_ended")
+                run.wait_for("stopping")
             gate.unlink()
         run.finish({"return": 0, "SIGKILL": -signal.SIGKILL}.get(ending, 1))
 

@@ -36,7 +36,9 @@ def test_every_kind_of_fault_changes_no_bit(tmp_path):
     """The faulty run goes on until it has had them all, and the clean one then goes as far."""
     flags = (*EXACT, "--steps", 10**9)
     faults = ("--fault", ",".join(KINDS), "--fault-every", "50ms", "--max-faults", len(KINDS))
-    with Run(tmp_path / "faulty", *flags, *faults, "--hang-timeout", "3s") as faulty:
+    # A slow machine may look hung too, and lose every holder. A checkpoint makes that harmless.
+    hangs = ("--hang-timeout", "4s", "--checkpoint-every", 2)
+    with Run(tmp_path / "faulty", *flags, *faults, *hangs) as faulty:
         for kind in KINDS:
             faulty.wait_for("fault_injected", kind=kind)
         for fault in faulty.of("fault_injected"):
@@ -47,12 +49,12 @@ def test_every_kind_of_fault_changes_no_bit(tmp_path):
     faulty.check_committed_once()
 
     steps = faulty.summary["steps"]
-    (tmp_path / f"pause-{steps}").touch()
+    (tmp_path / f"pause-{steps - 1}").touch()
     with Run(tmp_path / "clean", "--replicas", 1, *flags, env=gated(tmp_path)) as clean:
-        clean.wait_for("commit", step=steps)
+        clean.wait_for("commit", step=steps - 1)
         clean.interrupt()
-        clean.wait_for("steps_ended")
-        (tmp_path / f"pause-{steps}").unlink()
+        clean.wait_for("stopping")
+        (tmp_path / f"pause-{steps - 1}").unlink()
         clean.finish(130)
     assert clean.summary["steps"] == steps
     assert faulty.digest == clean.digest

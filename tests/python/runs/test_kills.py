@@ -29,10 +29,10 @@ def wait_until_back(run, replicas, everyone=ALL):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sync", "procs", "steps_per_commit"), [("ddp", 1, 1), ("diloco", 2, 3)])
+@pytest.mark.parametrize(("sync", "procs", "steps_per_commit"), [("ddp", 1, 1), ("diloco", 2, 2)])
 def test_twenty_kills_lose_nothing(tmp_path, sync, procs, steps_per_commit):
     chance = random.Random(20)
-    flags = ("--sync", sync, "--sync-every", 3, "--procs", procs)
+    flags = ("--sync", sync, "--procs", procs, *(("--sync-every", 2) if sync == "diloco" else ()))
     with Run(tmp_path / "run", *flags, *QUICK, *ENDLESS) as run:
         run.wait_for_commit(ALL)
         for _ in range(4):
