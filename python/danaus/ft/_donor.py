@@ -6,19 +6,27 @@ they are copied beside the next forward pass.
 """
 
 import logging
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import torch
 
 from danaus import _heal
 from danaus.ft._state import Parcel, State
-from danaus.ft._tensors import bytes_of
+from danaus.ft._tensors import bytes_of, shard
 
 _log = logging.getLogger("danaus.ft")
+
+
+def _defer_to_training() -> None:
+    """Keeps the calling thread's share of the processor, but it no longer preempts as it wakes."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class Donor:
@@ -30,7 +38,9 @@ class Donor:
         self._commits: int | None = None
         self._published: set[Parcel] = set()
         self._parked = 0
-        self._copier: threading.Thread | None = None
+        self._copier = ThreadPoolExecutor(1, "danaus-copier", _defer_to_training)
+        self._copies: list[Future[None]] = []
+        self._staging: torch.Tensor | None = None
         self._logged: deque[tuple[int, int]] = deque()
         self.seconds = 0.0
         self._watcher = threading.Thread(target=self._watch, name="danaus-donor", daemon=True)
@@ -49,7 +59,9 @@ class Donor:
         with self._timed(), self._lock:
             if self._commits is None:
                 self._commits = commits
-                self._outlet.advance(Parcel.LOCAL.key(commits))
+                result = Parcel.RESULT.key(commits)
+                on_its_way = self._logged and self._logged[-1][0] == result
+                self._outlet.advance(result if on_its_way else Parcel.LOCAL.key(commits))
             self._serve(unasked)
 
     @contextmanager
@@ -72,9 +84,8 @@ class Donor:
         with self._timed(), self._lock:
             self._commits = None
             self._published.clear()
-            if self._copier:
-                self._copier.join()
-                self._copier = None
+            while self._copies:
+                self._copies.pop().result()
 
     def record(self, commits: int, result: Sequence[torch.Tensor]) -> None:
         """Keeps the result of the commit that leads to `commits`, if a joiner will replay it."""
@@ -82,16 +93,18 @@ class Donor:
         while self._logged and (pin is None or self._logged[0][0] < pin):
             self._logged.popleft()
         if pin is None or pin > key:
+            self._staging = None
             return
-        self._logged.append((key, sum(tensor.nbytes for tensor in result)))
+        self._logged.append((key, sum(shard(tensor).nbytes for tensor in result)))
         # One result is always allowed: without it no large model could heal outside the quorum.
         while len(self._logged) > 1 and sum(size for _, size in self._logged) > self._log_bytes:
             self._outlet.drop_readers(self._logged.popleft()[0])
-        with self._timed():
-            self._publish(key, result)
+        with self._timed(), self._sparing_the_loop(key):
+            self._publish_later(key, self._stage(result))
 
     def close(self) -> None:
         self.retract()
+        self._copier.shutdown()
         self._outlet.close()
         self._watcher.join()
 
@@ -120,17 +133,27 @@ class Donor:
 
     def _capture(self, parcel: Parcel, key: int) -> None:
         if parcel is Parcel.SHARED:
-            tensors = self._state.tensors(shared=True)
-            self._copier = threading.Thread(
-                target=self._publish, args=(key, tensors), name="danaus-snapshot", daemon=True
-            )
-            self._copier.start()
+            self._publish_later(key, self._state.tensors(shared=True))
         else:
             self._outlet.publish(key, self._state.local_parts(recent=parcel is Parcel.RECENT))
 
-    def _publish(self, key: int, tensors: Sequence[torch.Tensor]) -> None:
-        with self._sparing_the_loop(key):
-            self._outlet.publish(key, [bytes_of(tensor) for tensor in tensors])
+    def _stage(self, result: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The loop may overwrite a result at once, and memory that has been used before takes a
+        copy several times as fast as a new parcel does."""
+        sizes = [shard(tensor).nbytes for tensor in result]
+        if self._staging is None or len(self._staging) < sum(sizes):
+            self._staging = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        staged: Sequence[torch.Tensor] = self._staging[: sum(sizes)].split(sizes)
+        for copy, tensor in zip(staged, result, strict=True):
+            copy.numpy()[:] = bytes_of(tensor)
+        return staged
+
+    def _publish_later(self, key: int, tensors: Sequence[torch.Tensor]) -> None:
+        def publish() -> None:
+            with self._sparing_the_loop(key):
+                self._outlet.publish(key, [bytes_of(tensor) for tensor in tensors])
+
+        self._copies.append(self._copier.submit(publish))
 
     @contextmanager
     def _sparing_the_loop(self, key: int) -> Iterator[None]:

@@ -115,6 +115,6 @@ class Replay:
     """Does with them what a member does after that commit."""
     rounds: bool = False
     """Local state changes between commits, where `apply` does not follow it. So the joiner takes
-    its snapshot in the middle of a round, and the small values of local state again as it enters."""
+    its snapshot within a round, and the small values of local state again as it enters."""
     healed: Callable[[], object] | None = None
     """Runs at the end of each heal."""

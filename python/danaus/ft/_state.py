@@ -198,7 +198,10 @@ class State:
                 parcel, index, path, dtype, shape, device, how = reference
                 if parcel is not None:
                     local = from_bytes(parts[parcel][index], dtype, shape).to(device)
-                elif path in earlier and (earlier[path].dtype, earlier[path].shape) == (dtype, shape):
+                elif path in earlier and (earlier[path].dtype, earlier[path].shape) == (
+                    dtype,
+                    shape,
+                ):
                     local = earlier[path]
                 else:
                     raise StaleError(path)

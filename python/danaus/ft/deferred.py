@@ -69,9 +69,7 @@ class _Sums:
         result = self.result.whole
         if self._leaves:
             parts = [(part.start, part.stop, part.flat.whole) for part in self._parts]
-            return group.allreduce_tree(
-                parts, result, self._leaves, op="avg", weight=tokens
-            )
+            return group.allreduce_tree(parts, result, self._leaves, op="avg", weight=tokens)
         total = self._parts[0].flat.whole if self._parts else None
         return group.allreduce(total, result, op="avg", weight=tokens)
 

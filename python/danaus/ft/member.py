@@ -194,7 +194,9 @@ class Member:
         many, and compare digests at every commit.
         """
         if microbatches < exact or steps_per_commit < 1:
-            raise ValueError(f"cannot deal {microbatches} microbatches for {steps_per_commit} steps")
+            raise ValueError(
+                f"cannot deal {microbatches} microbatches for {steps_per_commit} steps"
+            )
         if self._plan is None:
             self._microbatches, self._steps_per_commit = microbatches, steps_per_commit
         elif microbatches or self._microbatches:

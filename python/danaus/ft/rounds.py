@@ -369,8 +369,12 @@ class DiLoCo(_Rounds):
         ledger: bool = True,
     ) -> None:
         if isinstance(outer, Sequence) and len(outer) != len(fragments):
-            raise ValueError(f"{len(fragments)} fragments cannot have {len(outer)} outer optimizers")
-        super().__init__(member, fragments, sync_every, delay, alpha, quantize, bucket_bytes, ledger)
+            raise ValueError(
+                f"{len(fragments)} fragments cannot have {len(outer)} outer optimizers"
+            )
+        super().__init__(
+            member, fragments, sync_every, delay, alpha, quantize, bucket_bytes, ledger
+        )
         self.outer_momentum: dict[torch.Tensor, torch.Tensor] = {}
         """For each parameter, this rank's shard of the default outer optimizer's momentum."""
         self._momentum: dict[_Weights, torch.Tensor] = {}

@@ -140,10 +140,7 @@ class Cluster:
         return wait_until(found, f"a commit by {replicas}")
 
     def results(self):
-        return {
-            replica: [rank.wait_for("finished") for rank in ranks][0]
-            for replica, ranks in self.replicas.items()
-        }
+        return {replica: self[replica].wait_for("finished") for replica in self.replicas}
 
     def finish(self):
         """Ends the run, and checks what must hold of every run."""

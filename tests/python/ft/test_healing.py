@@ -107,7 +107,9 @@ def test_a_joiner_with_another_model_is_told_what_differs(cluster):
     run = cluster(DDP, 1)
     run.commit_by(0)
     error = run.start(1, Job(width=25)).wait_for("failed")["error"]
-    assert "'0.bias' is shared torch.float64 (25,) here and shared torch.float64 (24,)" in str(error)
+    assert "'0.bias' is shared torch.float64 (25,) here and shared torch.float64 (24,)" in str(
+        error
+    )
     run.kill(1)
     run.commit_by(0)
     run.finish_like_plain_pytorch()
