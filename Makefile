@@ -6,7 +6,7 @@ PYTEST = python -m pytest -q -n 2 --dist loadfile
 sanitize_asan = address,undefined
 sanitize_tsan = thread
 
-.PHONY: setup demo test test-c-plain test-python test-slow test-monarch lint format bench
+.PHONY: setup demo test test-c-plain test-python test-slow test-torchft test-neon test-monarch lint format bench
 
 setup:
 	@scripts/setup
@@ -35,6 +35,19 @@ test-slow: setup
 test-monarch:
 	CONTRACT_SUBJECT=monarch scripts/peer-env monarch python -m pytest -q tests/python/contract
 
+# The losses of the torchft examples, on Danaus and on torchft itself.
+test-torchft: setup
+	COMPARE_WITH_TORCHFT=1 python -m pytest -q tests/python/torchft_api -k agrees_with_torchft
+
+# The NEON kernels, under an emulator.
+test-neon:
+	@scripts/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	@mkdir -p build
+	aarch64-linux-gnu-gcc -std=gnu17 -O2 -Wall -Wextra -Werror -ffp-contract=off -static -Iinclude -Isrc \
+		tests/c/collective/test_kernels.c src/collective/kernels*.c src/base/error.c \
+		-D_GNU_SOURCE -DDANAUS_VERSION='""' -lm -o build/test-neon
+	qemu-aarch64 build/test-neon
+
 lint: setup
 	ruff check .
 	ruff format --check .
@@ -49,16 +62,6 @@ format: setup
 
 bench: setup
 	python bench/run.py $(BENCH)
-
-# The NEON kernels, under an emulator.
-.PHONY: test-neon
-test-neon:
-	@scripts/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
-	@mkdir -p build
-	aarch64-linux-gnu-gcc -std=gnu17 -O2 -Wall -Wextra -Werror -ffp-contract=off -static -Iinclude -Isrc \
-		tests/c/collective/test_kernels.c src/collective/kernels*.c src/base/error.c \
-		-D_GNU_SOURCE -DDANAUS_VERSION='""' -lm -o build/test-neon
-	qemu-aarch64 build/test-neon
 
 .PHONY: simulate test-mutations
 SEEDS = 1000000

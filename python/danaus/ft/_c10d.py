@@ -11,6 +11,8 @@ from torch import Tensor
 from danaus import _collective
 from danaus.ft._work import Work
 
+ADDING = (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
+
 _OPS = {
     "SUM": "sum",
     "AVG": "avg",
@@ -52,7 +54,7 @@ def _numbers(tensor: Tensor) -> Tensor:
 
 def _split(tensor: Tensor, parts: int, rows: Sequence[int] = ()) -> Sequence[Tensor]:
     if rows:
-        return tensor.split(list(rows))
+        return torch.split(tensor, list(rows))
     if tensor.numel() % parts:
         raise ValueError(f"{tensor.numel()} elements cannot be split evenly among {parts} members")
     return tensor.view(parts, tensor.numel() // parts).unbind()

@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from danaus.ft._c10d import ADDING
 from danaus.ft._tensors import shard
 from danaus.ft.process_group import ProcessGroup
-
-_ADDING = (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
 
 
 @dataclass(eq=False)
@@ -57,7 +56,7 @@ class InPlace:
         copy = spares.pop() if spares else local.new_empty(local.shape)
         request.copy = copy.copy_(local) if participating else copy.zero_()
         options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.SUM if request.op in _ADDING else request.op
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.SUM if request.op in ADDING else request.op)
         if request.quantize:
             request.work = self._pg._allreduce_quantized([copy], options)
         else:
@@ -74,7 +73,7 @@ class InPlace:
         for request in ready:
             local, result = shard(request.tensor), request.copy
             assert result is not None
-            if request.op in _ADDING and result.is_floating_point() and not _is_finite(result):
+            if request.op in ADDING and result.is_floating_point() and not _is_finite(result):
                 self.finite = False
                 self.culprit |= participating and not _is_finite(local)
             if request.op == dist.ReduceOp.AVG:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -45,8 +45,9 @@ class Voter(Member):
         """Among the participants. Like their number, it lasts until the next step is opened."""
         self.register("torchft", self.counters.update, self.counters.copy)
 
-    def join(self, *arguments: Any, **options: Any) -> None:
-        super().join(*arguments, **{"step": self.counters["step"]} | options)
+    def join(self, initialize: Callable[[], bytes | None] | None = None, *, step: int = 0) -> None:
+        self.counters["step"] = step or self.counters["step"]
+        super().join(initialize, step=self.counters["step"])
 
     def begin(self) -> Step | None:
         """A Manager only refreshes, so this is the step whose data a sampler has drawn."""

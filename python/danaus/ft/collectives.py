@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from danaus.ft._c10d import reduce_op_of
+from danaus.ft._c10d import ADDING, reduce_op_of
 from danaus.ft._work import Work
 from danaus.ft.process_group import ProcessGroup
 
@@ -17,7 +17,7 @@ def allreduce_quantized(
 ) -> dist.Work:
     """Sums or averages fp32, bf16 or fp16 tensors in place. `opts` may be a ReduceOp."""
     op = reduce_op_of(opts)
-    if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+    if op not in ADDING:
         raise NotImplementedError(f"only SUM and AVG can be quantized, not {op.name}")
     options = dist.AllreduceCoalescedOptions()
     options.reduceOp = op

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 from danaus.ft.manager import Manager
@@ -31,7 +32,7 @@ class _Buckets:
         self._manager = manager
         self._waiting: list[tuple[Future[Tensor], Tensor]] = []
 
-    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def reduce(self, bucket: GradBucket) -> Future[Tensor]:
         """Waits only at the last bucket: until then a fault costs nothing but a second try."""
         if bucket.index() == 0:
             self._waiting.clear()
@@ -51,8 +52,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __init__(self, manager: Manager, module: nn.Module, **kwargs: Any) -> None:
         # Looking for unused parameters keeps torch from rebuilding the buckets, whose layout must
         # be the same on a newcomer as on a veteran.
-        fixed = {"find_unused_parameters": True, "init_sync": False}
-        super().__init__(module, process_group=_UsedParameters(manager), **kwargs | fixed)
+        kwargs.update(find_unused_parameters=True, init_sync=False)
+        super().__init__(module, process_group=_UsedParameters(manager), **kwargs)
         self.register_comm_hook(_Buckets(manager), _Buckets.reduce)
 
 

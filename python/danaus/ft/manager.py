@@ -13,7 +13,7 @@ from torch.futures import Future
 
 from danaus.errors import AbortedError, ClosedError, PeerError
 from danaus.ft import _rendezvous
-from danaus.ft._c10d import reduce_op_of
+from danaus.ft._c10d import ADDING, reduce_op_of
 from danaus.ft._in_place import InPlace, Request
 from danaus.ft._voter import Rules, Voter
 from danaus.ft._work import Work
@@ -217,8 +217,8 @@ class Manager:
         self.wait_quorum()
         if self._error:
             return Work(tensor)
-        adds = op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
-        request = Request(tensor, op, should_quantize and adds and tensor.dtype in _QUANTIZABLE)
+        quantize = should_quantize and op in ADDING and tensor.dtype in _QUANTIZABLE
+        request = Request(tensor, op, quantize)
         self._in_place.pending.append(request)
         self._start([request])
         # Nothing may be left to another thread, since a second try takes a vote.

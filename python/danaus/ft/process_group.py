@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from danaus import _collective
 from danaus.ft._c10d import Collectives, reduce_op_of
@@ -22,14 +23,14 @@ else:
 _TIMEOUT = timedelta(seconds=60)
 
 
-def create_store_client(store_addr: str, timeout: timedelta) -> dist.Store:
+def create_store_client(store_addr: str, timeout: timedelta) -> Store:
     """Connects to the TCPStore at `host:port/prefix`."""
     address, _, prefix = store_addr.partition("/")
     host, _, port = address.rpartition(":")
     if not host or not port.isdigit():
         raise ValueError(f"a store's address is host:port/prefix, not {store_addr!r}")
-    store = dist.TCPStore(host.strip("[]"), int(port), timeout=timeout, wait_for_workers=False)
-    return dist.PrefixStore(prefix, store)
+    store = TCPStore(host.strip("[]"), int(port), timeout=timeout, wait_for_workers=False)
+    return PrefixStore(prefix, store)
 
 
 class ProcessGroup(_TorchProcessGroup):  # type: ignore[misc]
@@ -191,7 +192,7 @@ class ProcessGroupWrapper(ProcessGroup):
             raise RuntimeError("the process group has no members until it is configured")
         return self._pg
 
-    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> Any:
+    def _create_pg(self, store: Store, rank: int, world_size: int) -> Any:
         raise NotImplementedError(f"{type(self).__name__} wraps no process group")
 
     def _run(self, collective: str, *arguments: Any) -> dist.Work:
@@ -262,7 +263,7 @@ class ProcessGroupGloo(ProcessGroupWrapper):
         if not self._adopted:
             super().configure(*arguments, **named)
 
-    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> Collectives:
+    def _create_pg(self, store: Store, rank: int, world_size: int) -> Collectives:
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is not one of {world_size}")
         collectives = Collectives(_collective.Group(), self._timeout)

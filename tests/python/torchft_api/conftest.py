@@ -12,7 +12,8 @@ LONG = timedelta(seconds=PATIENCE)
 
 
 @pytest.fixture(autouse=True)
-def own_key(tmp_path, monkeypatch):
+def environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("DANAUS_KEY_FILE", str(tmp_path / "key"))
 
 

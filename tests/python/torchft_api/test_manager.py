@@ -14,6 +14,7 @@ from danaus import ft
 from danaus.ft import process_group
 from danaus.ft.ddp import PureDistributedDataParallel
 from danaus.ft.manager import WorldSizeMode
+from danaus.ft.member import PoisonedError
 from danaus.ft.sampler import LedgerSampler
 from waiting import PATIENCE
 
@@ -113,11 +114,31 @@ def test_an_error_costs_only_its_own_replica_a_batch(make_job):
     assert failing.errored() is None
 
 
-def test_a_gradient_that_is_not_finite_never_commits(make_job):
-    job, managers = started(make_job, 2)
-    assert [ok for ok, _ in job.each(step, managers, [1.0, float("nan")])] == [False, False]
-    (event,) = (e for e in job.lighthouse.events(0, PATIENCE) if e["event"] == "nonfinite")
-    assert event["replica"] == managers[1].member.replica
+def test_a_gradient_that_is_not_finite_never_commits_and_its_replica_is_healed(make_job):
+    job, models = make_job(2), [linear(0), linear(0)]
+    managers = [job.manager({"model": model}, init_sync=False) for model in models]
+    nn.init.constant_(models[1].weight, float("nan"))
+
+    def train(manager, model):
+        committed = []
+        while manager.batches_committed() <= manager.current_step():
+            manager.start_quorum()
+            gradient = model.weight.detach().clone()
+            manager.allreduce(gradient)
+            if manager.should_commit():
+                committed.append(gradient)
+        return committed
+
+    for committed in job.each(train, managers, models):
+        assert all(torch.equal(gradient, linear(0).weight) for gradient in committed)
+    assert torch.equal(models[1].weight, linear(0).weight)
+
+
+def test_a_step_that_is_never_finite_ends_the_run(make_job):
+    manager = make_job(1).manager()
+    with pytest.raises(PoisonedError):
+        for _ in range(3):
+            assert not step(manager, float("inf"))[0]
 
 
 def test_too_few_replicas_do_not_commit_and_retries_run_out(make_job):
