@@ -134,10 +134,10 @@ def test_a_gradient_that_is_not_finite_never_commits_and_its_replica_is_healed(m
     assert torch.equal(models[1].weight, linear(0).weight)
 
 
-def test_a_step_that_is_never_finite_ends_the_run(make_job):
-    manager = make_job(1).manager()
+def test_a_microbatch_that_is_never_finite_ends_the_run(make_job):
+    manager = make_job(1).manager(max_retries=3)
     with pytest.raises(PoisonedError):
-        for _ in range(3):
+        for _ in LedgerSampler(range(4), manager.member, 2):
             assert not step(manager, float("inf"))[0]
 
 
