@@ -91,7 +91,9 @@ class Saver:
                 )
                 if leads:
                     checkpoints.seal(draft, step, ledger)
-                    if self._may_publish() and checkpoints.publish(draft, self._out, step):
+                    if not self._may_publish():
+                        raise SaveError(f"cannot publish {path}: its writer has been evicted")
+                    if checkpoints.publish(draft, self._out, step):
                         self._report("checkpoint", step=step, path=str(path))
         except (OSError, dcp.CheckpointException) as error:
             raise SaveError(f"cannot write {path}: {_cause(error)}") from None

@@ -2,13 +2,20 @@
 
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
+import torch
 
-from danaus.train import checkpoints
+import running
+from danaus.train import checkpoints, saving
 from danaus.train.presets import PRESETS
+from danaus.train.ranks import Ranks
 from train import crew, rigs
+from waiting import PATIENCE
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 EXACT = {"exact": True, "microbatches": 3, "steps": 5}
 
@@ -90,3 +97,37 @@ def test_a_run_in_format_1_can_be_resumed(tmp_path, monkeypatch):
     outcome = crew.train(out, resume=True, procs=1, rig=rigs.add_the_toy_model)
     assert batches(outcome) == [4, 5]
     assert outcome.export.eval_loss == pytest.approx(5.3543, rel=1e-3)
+
+
+def test_a_background_save_holds_the_state_as_it_was(tmp_path, monkeypatch):
+    changed, save = threading.Event(), saving.dcp.save
+    monkeypatch.setattr(
+        saving.dcp, "save", lambda *a, **k: changed.wait(PATIENCE) and save(*a, **k)
+    )
+    state = {"weight": torch.zeros(4)}
+    saver = saving.Saver(tmp_path, "writer", Ranks(), lambda: True, lambda *_, **__: None)
+    saver.start(state, 1, b"")
+    state["weight"] += 1
+    changed.set()
+    saver.wait()
+    saving.load(checkpoints.newest(tmp_path).path, state, Ranks())
+    assert not state["weight"].any()
+
+
+def test_an_evicted_writer_publishes_nothing(tmp_path):
+    saver = saving.Saver(tmp_path, "writer", Ranks(), lambda: False, pytest.fail)
+    with pytest.raises(checkpoints.SaveError, match="evicted"):
+        saver.save({"weight": torch.zeros(4)}, 1, b"")
+    assert not os.listdir(tmp_path / "checkpoints")
+
+
+@pytest.mark.slow
+def test_the_command_says_that_a_checkpoint_is_damaged_and_goes_on_in_another_shape(tmp_path):
+    out = tmp_path / "run"
+    running.train(out, *running.QUICK, "--replicas", 3, "--steps", 4, "--checkpoint-every", 2)
+    os.truncate(checkpoints.path_of(out, 4) / "__0_0.distcp", 100)
+    run = running.train(out, "--resume", "--replicas", 2, "--procs", 2, "--steps", 6)
+    assert "step-00000004 is damaged: __0_0.distcp does not match its checksum" in run.output
+    assert [event["step"] for event in run.of("rollback")] == [2]
+    run.check_committed_once()
+    assert run.summary["weights_sha256"] == {"0": run.digest, "1": run.digest}
