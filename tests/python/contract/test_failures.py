@@ -200,6 +200,7 @@ def test_an_actor_may_fail_itself(new_procs, faults, verb, args, expected):
     assert_dead(actor)
 
 
+@danaus_only("may drop the queue")
 def test_an_actor_that_stops_itself_drains_its_queue(new_procs, gate, journal):
     def stop_when_more_is_queued():
         gate.wait()

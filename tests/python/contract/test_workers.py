@@ -33,7 +33,6 @@ class Workers:
                 f"run_worker_loop_forever(ca={TRUST!r}, address={address!r})"
             )
             env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "WORKER": str(index)}
-            env["HYPERACTOR_MESH_ORPHAN_TIMEOUT"] = "20s"
             self.processes.append(subprocess.Popen([sys.executable, "-c", script], env=env))
 
     def attach(self):
@@ -94,9 +93,9 @@ def test_stop_ends_one_attachments_procs_and_leaves_the_workers(workers):
     assert [process.wait(PATIENCE) for process in workers.processes] == [0, 0]
 
 
+@danaus_only("leaves them running")
 def test_a_worker_outlives_a_killed_client_but_its_procs_do_not(workers, tmp_path):
     def program(address):
-        configure(mesh_orphan_timeout="20s")
         hosts = attach_to_workers(ca="trust_all_connections", workers=[address])
         print(hosts.spawn_procs().spawn("actor", Worker).pid.call_one().get(), flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
