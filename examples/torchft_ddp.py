@@ -1,6 +1,6 @@
 """Data-parallel training, written for torchft. It runs unchanged on torchft and on Danaus.
 
-Try: danaus launch --replicas 2 --procs 1 examples/torchft_ddp.py
+Try: danaus launch --compat --replicas 2 examples/torchft_ddp.py
 """
 
 import os

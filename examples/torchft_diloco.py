@@ -1,6 +1,6 @@
 """Streaming DiLoCo, written for torchft. It runs unchanged on torchft and on Danaus.
 
-Try: danaus launch --replicas 2 --procs 1 examples/torchft_diloco.py
+Try: danaus launch --compat --replicas 2 examples/torchft_diloco.py
 """
 
 import os
