@@ -39,9 +39,11 @@ static void send_to(void *context, dn_caller *caller, const dn_buffer *head,
     if (caller != b->callers)
         return;
     dn_codec codec = dn_decoder(head->data, head->size);
-    dn_get_u32(&codec.in);
-    if (dn_get_u8(&codec.in) == DN_SAY_PLAN)
-        dn_code_plan(&codec, &b->plan);
+    uint32_t size = dn_get_u32(&codec.in);
+    /* A welcome comes before the first plan: skip the rest of it, and the plan's own header. */
+    if (dn_get_u8(&codec.in) == DN_SAY_WELCOME)
+        dn_get_view(&codec.in, size + sizeof size);
+    dn_code_plan(&codec, &b->plan);
 }
 
 static void flush(bench *b) {
