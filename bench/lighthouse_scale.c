@@ -144,8 +144,10 @@ int main(int count, char **arguments) {
 
     b.wire_bytes = b.saved_bytes = 0;
     double start_ns = cpu_ns(), shares = (double)steps * b.members;
-    for (uint64_t i = 1; i <= steps; i++)
-        step(&b, steps_a_death && i % steps_a_death == 0);
+    for (uint64_t i = 1, next_death = steps_a_death; i <= steps; i++) {
+        step(&b, i == next_death);
+        next_death += i == next_death ? steps_a_death : 0;
+    }
     printf("%f %f %f\n", (cpu_ns() - start_ns) / shares, (double)b.wire_bytes / shares,
            (double)b.saved_bytes / shares);
 

@@ -201,10 +201,13 @@ danaus_status dn_member_client_start(const dn_member_client_options *options,
     client->lost_ns = dn_now_ns();
     client->waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 
-    if ((status = client->waker < 0 ? dn_fail_errno("cannot make an eventfd") : DANAUS_OK) ||
-        (status = dn_address_parse(&client->address, options->address)) ||
-        (status = dn_tls_new(options->key_file, &client->tls)) ||
-        (status = dn_thread_start(&client->thread, "dn-member", run, client))) {
+    status = client->waker < 0 ? dn_fail_errno("cannot make an eventfd")
+                               : dn_address_parse(&client->address, options->address);
+    if (!status)
+        status = dn_tls_new(options->key_file, &client->tls);
+    if (!status)
+        status = dn_thread_start(&client->thread, "dn-member", run, client);
+    if (status) {
         release(client);
         client->stopped = true;
         dn_member_client_free(client);

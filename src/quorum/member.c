@@ -103,8 +103,11 @@ danaus_status dn_member_check(const dn_member *member) {
 static void on_refusal(dn_member *member, dn_codec *codec) {
     uint8_t status = dn_get_u8(&codec->in);
     const char *cause = dn_get_text(&codec->in);
-    if (dn_codec_require(codec, status > DANAUS_OK && status <= DANAUS_ERANGE))
-        dn_member_fail(member, status, cause);
+    const danaus_status known[] = {DANAUS_EFENCED, DANAUS_EINVAL, DANAUS_EFULL, DANAUS_ECLOSED};
+    for (size_t i = 0; i < DN_COUNT(known); i++)
+        if (status == known[i])
+            dn_member_fail(member, known[i], cause);
+    dn_member_fail(member, DANAUS_EPROTOCOL, cause);
 }
 
 static void on_welcome(dn_member *member, dn_codec *codec) {

@@ -122,7 +122,8 @@ struct dn_lighthouse {
     dn_roll_call roll_call;
 };
 
-/* Visits replicas by slot. The body may evict. */
+/* Visits replicas by slot. The body may evict the one that it has.
+ * NOLINTBEGIN(bugprone-macro-parentheses): `replica` is a name to declare. */
 #define DN_EACH_REPLICA(lighthouse, replica)                                                       \
     for (dn_replica *replica = dn_replica_from(lighthouse, 0), *following;                         \
          replica && (following = dn_replica_from(lighthouse, replica->slot + 1), true);            \
@@ -130,6 +131,7 @@ struct dn_lighthouse {
 
 #define DN_EACH_MEMBER(lighthouse, replica)                                                        \
     DN_EACH_REPLICA(lighthouse, replica) if (replica->phase == DN_INSIDE)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline dn_replica *dn_replica_from(const dn_lighthouse *lighthouse, uint32_t slot) {
     for (; slot < lighthouse->slot_count; slot++)

@@ -227,14 +227,18 @@ static danaus_status load(dn_lighthouse_server *server,
 
 static danaus_status start(dn_lighthouse_server *server,
                            const dn_lighthouse_server_options *options) {
-    danaus_status status;
-    if ((status = dn_address_parse(&server->address, options->bind)) ||
-        (status = dn_tls_new(options->key_file, &server->tls)) ||
-        (status = load(server, options)) ||
-        (status = dn_address_listen(&server->address, &server->listener)))
+    danaus_status status = dn_address_parse(&server->address, options->bind);
+    if (!status)
+        status = dn_tls_new(options->key_file, &server->tls);
+    if (!status)
+        status = load(server, options);
+    if (!status)
+        status = dn_address_listen(&server->address, &server->listener);
+    if (status)
         return status;
-    if ((server->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
-        (server->waker = eventfd(0, EFD_CLOEXEC)) < 0 ||
+    server->poller = epoll_create1(EPOLL_CLOEXEC);
+    server->waker = eventfd(0, EFD_CLOEXEC);
+    if (server->poller < 0 || server->waker < 0 ||
         !watch(server, EPOLL_CTL_ADD, server->waker, EPOLLIN, NULL) ||
         !watch(server, EPOLL_CTL_ADD, server->listener, EPOLLIN, &server->listener))
         return dn_fail_errno("cannot start the Lighthouse's event loop");
@@ -321,8 +325,10 @@ danaus_status dn_lighthouse_server_events(dn_lighthouse_server *server, uint64_t
     while (!(status = check_running(server))) {
         dn_journal_forget(&server->journal, after);
         dn_put_bytes(events, server->journal.events.data, server->journal.events.size);
-        if (server->journal.events.size ||
-            (status = dn_monitor_wait(&server->monitor, deadline_ns)))
+        if (server->journal.events.size)
+            break;
+        status = dn_monitor_wait(&server->monitor, deadline_ns);
+        if (status)
             break;
     }
     dn_monitor_unlock(&server->monitor);

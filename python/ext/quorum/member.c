@@ -272,7 +272,6 @@ static PyObject *member_close(member_object *self, PyObject *args, PyObject *key
         PyThreadState *thread = PyEval_SaveThread();
         dn_member_client_stop(self->client, failed);
         PyEval_RestoreThread(thread);
-        Py_CLEAR(self->hook);
     }
     Py_RETURN_NONE;
 }

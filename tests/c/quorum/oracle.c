@@ -141,8 +141,8 @@ static void hear_evicted(world *w, const dn_event *event, life *evicted) {
 }
 
 static void hear_nonfinite(world *w, const dn_event *event, life *named) {
-    if (!require(w, named && named->was_nonfinite, "Q6", "a sound replica was named for a NaN"))
-        return;
+    DN_ASSERT(named);
+    require(w, named->was_nonfinite, "Q6", "a sound replica was named for a NaN");
     named->named_batch = event->microbatch;
     if (event->microbatch == DN_NO_BATCH)
         return;

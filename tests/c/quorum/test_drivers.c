@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/memory.h"
 #include "base/thread.h"
 #include "quorum/address.h"
@@ -81,6 +82,7 @@ static int reserve(char *text, size_t room) {
     dn_address address;
     assert_int_equal(dn_address_parse(&address, "localhost:0"), DANAUS_OK);
     int fd = socket(AF_INET, SOCK_STREAM, 0);
+    DN_ASSERT(fd >= 0);
     socklen_t size = sizeof address.socket;
     assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)), 0);
     assert_int_equal(bind(fd, (struct sockaddr *)&address.socket, size), 0);

@@ -15,16 +15,16 @@ static bool saw(const char *what, uint64_t count) {
 static bool report(const tally *counts) {
     bool all = true;
     printf("events:");
-    for (uint8_t kind = 0; kind < DN_EVENT_KINDS; kind++)
+    for (int kind = 0; kind < DN_EVENT_KINDS; kind++)
         if (kind != DN_EVENT_UNSAVED)
-            all &= saw(dn_event_name(kind), counts->events[kind]);
+            all &= saw(dn_event_name((uint8_t)kind), counts->events[kind]);
     printf("\nevictions:");
-    for (uint8_t reason = 0; reason < DN_REASONS; reason++)
+    for (int reason = 0; reason < DN_REASONS; reason++)
         if (reason != DN_GIVEN_UP && reason != DN_REFUSED)
-            all &= saw(dn_reason_name(reason), counts->evictions[reason]);
+            all &= saw(dn_reason_name((uint8_t)reason), counts->evictions[reason]);
     printf("\nendings:");
-    for (uint8_t ending = DN_DONE; ending < DN_ENDINGS; ending++)
-        all &= saw(dn_ending_name(ending), counts->endings[ending]);
+    for (int ending = DN_DONE; ending < DN_ENDINGS; ending++)
+        all &= saw(dn_ending_name((uint8_t)ending), counts->endings[ending]);
     printf("\nothers:");
     all &= saw("heals", counts->heals);
     all &= saw("takeovers", counts->takeovers);
