@@ -22,6 +22,7 @@ typedef struct bench {
     dn_buffer message;
     dn_plan plan; /* member 0's */
     uint64_t messages;
+    uint64_t votes;
     uint64_t wire_bytes;
     uint64_t saved_bytes;
 } bench;
@@ -65,8 +66,10 @@ static void deliver(bench *b, uint32_t member) {
 }
 
 static void deliver_from_all(bench *b, uint32_t count) {
-    for (uint32_t member = 0; member < count; member++)
+    for (uint32_t member = 0; member < count; member++) {
         deliver(b, member);
+        b->votes += b->message.data[0] == DN_SAY_VOTE;
+    }
     flush(b);
 }
 
@@ -142,12 +145,13 @@ int main(int count, char **arguments) {
     flush(&b);
     step(&b, false);
 
-    b.wire_bytes = b.saved_bytes = 0;
-    double start_ns = cpu_ns(), shares = (double)steps * b.members;
+    b.votes = b.wire_bytes = b.saved_bytes = 0;
+    double start_ns = cpu_ns();
     for (uint64_t i = 1, next_death = steps_a_death; i <= steps; i++) {
         step(&b, i == next_death);
         next_death += i == next_death ? steps_a_death : 0;
     }
+    double shares = (double)b.votes;
     printf("%f %f %f\n", (cpu_ns() - start_ns) / shares, (double)b.wire_bytes / shares,
            (double)b.saved_bytes / shares);
 
