@@ -40,8 +40,10 @@ static void call_dealloc(CallObject *self) {
 }
 
 static bool take_replies(CallObject *self) {
-    danaus_message *message;
-    while (self->arrived < self->count && (message = danaus_call_take(self->call))) {
+    while (self->arrived < self->count) {
+        danaus_message *message = danaus_call_take(self->call);
+        if (!message)
+            break;
         PyObject *reply = dn_message_new(self->node, message);
         if (!reply)
             return false;

@@ -98,11 +98,13 @@ PyObject *dn_port_serve(PortObject *port, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!OUO!O", &PyDict_Type, &self.handlers, &self.enter, &self.tracer,
                           &PyDict_Type, &self.debug_sessions, &self.debug_ended))
         return NULL;
-    PyObject *message;
-    while ((message = dn_port_receive(port, DANAUS_ANY, DANAUS_FOREVER)) && message != Py_None &&
-           select_handler(&self, ((MessageObject *)message)->message) &&
-           invoke(&self, (MessageObject *)message))
-        Py_DECREF(message);
+    PyObject *message = NULL;
+    do {
+        Py_XDECREF(message);
+        message = dn_port_receive(port, DANAUS_ANY, DANAUS_FOREVER);
+    } while (message && message != Py_None &&
+             select_handler(&self, ((MessageObject *)message)->message) &&
+             invoke(&self, (MessageObject *)message));
     PyObject *result = message ? Py_BuildValue("NN", message, take_exception()) : NULL;
     Py_XDECREF(self.handler);
     Py_XDECREF(self.header);

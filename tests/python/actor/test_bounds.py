@@ -35,7 +35,9 @@ def fill(send):
 
 def test_a_full_mailbox_fails_clearly_and_loses_nothing_that_it_took(proc, configure, gate):
     worker = proc.spawn("worker", Worker)
-    worker.run.broadcast(gate.wait)
+    port, busy = Channel.open()
+    worker.run.broadcast(lambda: (port.send(None), gate.wait()))
+    busy.recv().get()
     configure(mailbox_bytes=256 * KIB, message_delivery_timeout="50ms")
     other = proc.spawn("other", Worker)
     taken = fill(worker.keep.broadcast)
@@ -81,6 +83,10 @@ class Flooder(Actor):
     @endpoint
     def take(self, data):
         pass
+
+    def _handle_undeliverable_message(self, message):
+        """The test may end before the flood has drained."""
+        return True
 
 
 def test_two_actors_that_flood_each_other_do_not_deadlock(new_procs, configure, journal):

@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from contract.helpers import Worker, is_running, wait_for_exit
@@ -27,7 +28,7 @@ def test_kill_ends_procs_that_are_frozen_or_hold_the_gil(new_procs, journal):
     procs = new_procs({"gpus": 2})
     workers = procs.spawn("workers", Worker)
     pids = procs.pids.get()
-    os.kill(pids[0], signal.SIGSTOP)
+    psutil.Process(pids[0]).suspend()
     call = workers.run.call(hold_the_gil, journal)
     journal.wait_for("holding")
     procs.kill().get()
@@ -45,7 +46,7 @@ def loses_its_agent():
     workers = procs.spawn("workers", Worker)
     pids = workers.pid.call().get().values()
     call = workers.run.call(lambda: threading.Event().wait())
-    os.kill(this_host().agent_pid, signal.SIGKILL)
+    psutil.Process(this_host().agent_pid).kill()
     error = call.exception()
     assert isinstance(error, SupervisionError), error
     assert socket.gethostname() in str(error) and "agent" in str(error), error
