@@ -256,7 +256,8 @@ class Runner:
         seconds = _settings.seconds("cleanup_timeout")
         # A thread, since the hook may block this one.
         timer = threading.Timer(seconds, self._abandon_clean_up, (seconds,))
-        timer.start()
+        with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+            timer.start()
         self._begin("__cleanup__")
         try:
             result = hook(self._failure and SupervisionError(self._failure.report))
