@@ -20,7 +20,10 @@ from danaus.ft._state import Parcel, StaleError, State
 from danaus.ft._tensors import Landing
 from danaus.ft._wiring import Card, Siblings, holders
 
-# Tries at a snapshot, outside the quorum and then again inside.
+# How many commits ahead a snapshot is asked for, try after try: a failure mostly means that the
+# donors were past that boundary when they heard of us.
+_LEADS = tuple(2**power for power in range(9))
+# Tries at a snapshot once the others are waiting.
 _ATTEMPTS = 6
 # Replays that may fail to narrow the gap, or attempts to commit, before we ask for a place anyway.
 _PATIENCE = 8
@@ -63,15 +66,13 @@ class Joiner:
         """Gets as near to the others as it can from outside the quorum."""
         if self._replay is None:
             return
-        # Between rounds the state can be had at once; under ddp a boundary is a step away.
-        lead = 0 if self._replay.rounds else 1
-        for attempt in range(_ATTEMPTS):
+        # Within a round the state can be had at once; under ddp a boundary is a step away.
+        for lead in (0, 0, *_LEADS) if self._replay.rounds else _LEADS:
             plan = self._link.latest()
             commits, at_rest = self._siblings.highest(plan.commits, self._at_rest(plan))
             if at_rest:
                 return
-            # A failure mostly means that the donors were past the boundary when they heard of us.
-            if self._take_snapshot(commits + lead * 2**attempt):
+            if self._take_snapshot(commits + lead):
                 self._follow(self._replay)
                 return
 

@@ -13,7 +13,6 @@ from danaus.ft.member import Decision, HealReport, Member, Outcome, Step
 _quorums = logging.getLogger("torchft_quorums")
 _commits = logging.getLogger("torchft_commits")
 _errors = logging.getLogger("torchft_errors")
-_heals = logging.getLogger("danaus.ft.heals")
 
 
 @dataclass(frozen=True)
@@ -126,8 +125,6 @@ class Voter(Member):
 
     def _note_heal(self, report: HealReport) -> None:
         self.heals += 1
-        if self.rank == 0:
-            _heals.info("healed from replicas %s", report.donors, extra={"heal": report})
 
     def _log(self, logger: logging.Logger, **more: Any) -> None:
         if logger.isEnabledFor(logging.INFO):

@@ -1,6 +1,7 @@
 """One incarnation's connections: to the Lighthouse, to its peers and among its own ranks."""
 
 from array import array
+from contextlib import suppress
 from typing import NamedTuple
 
 from danaus import _collective, _quorum
@@ -47,11 +48,13 @@ class Siblings:
             raise EvictedError(f"another rank of this replica has ended: {error}") from None
         return tuple(agreed)
 
-    def any(self, fact: bool) -> bool:
-        return bool(self.highest(fact)[0])
-
     def all(self, fact: bool) -> bool:
-        return not self.any(not fact)
+        if fact:
+            return not self.highest(False)[0]
+        # The answer is known, even if a rank that had it first has left.
+        with suppress(EvictedError):
+            self.highest(True)
+        return False
 
     def close(self) -> None:
         if self._group:

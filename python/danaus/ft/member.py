@@ -6,12 +6,14 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
 
 from danaus import _collective, _quorum
 from danaus.errors import AbortedError, ClosedError, FencedError, PeerError
+from danaus.ft import _rendezvous
 from danaus.ft._donor import Donor
 from danaus.ft._joiner import Joiner
 from danaus.ft._records import (
@@ -42,6 +44,7 @@ __all__ = [
 ]
 
 _log = logging.getLogger("danaus.ft")
+_heals = logging.getLogger("danaus.ft.heals")
 
 _TOO_FEW_PAUSE = 0.02
 
@@ -123,6 +126,16 @@ class Member:
         self._deals = 0
         self._closed = False
         self._connect()
+
+    @classmethod
+    def from_environment(cls, **options: Any) -> Self:
+        """A member in the seat that `danaus launch` or `torchrun` has given this process."""
+        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        store = _rendezvous.store_address(None, None)
+        seat = _rendezvous.identify(store, rank, ranks, timedelta(minutes=1))
+        return cls(
+            replica=seat.slot, incarnation=seat.incarnation, rank=rank, ranks=ranks, **options
+        )
 
     @property
     def group(self) -> _collective.Group:
@@ -464,7 +477,8 @@ class Member:
             joiner.disconnect()
         if plan.index is not None:
             link.healed()
-        _log.info("healed: %s", report)
+        if self._rank == 0:
+            _heals.info("healed from replicas %s", report.donors, extra={"heal": report})
         if self._on_heal:
             self._on_heal(report)
 

@@ -237,16 +237,14 @@ class _Rounds:
             for weights in synced:
                 weights.measure(self._sends_differences)
         self._reduction = Reduction(self._member, step)
-        self._reduction.works += [w.reduce(self._member.group, self._weight) for w in synced]
+        carried = self._carried
+        weight = sum(taken.tokens for taken in carried) or len(carried) or int(step.contributing)
+        self._reduction.works += [weights.reduce(self._member.group, weight) for weights in synced]
         return self._reduction
 
     @property
     def _carried(self) -> list[_Taken]:
         return self._taken[: self._measured[0]] if self._measured else []
-
-    @property
-    def _weight(self) -> int:
-        return sum(taken.tokens for taken in self._carried) or len(self._carried)
 
     def _sync(self) -> Commit | None:
         """None if the run is over, or if there are more steps to take first."""
@@ -260,7 +258,7 @@ class _Rounds:
             decision = reduction.vote(self._culprit, tokens, loss, used, guilty)
             self._reduction = None
             if decision.commit:
-                self._apply(step, bool(carried))
+                self._apply(step)
                 del self._taken[: len(carried)]
                 self._late, self._measured, self._cut_short = len(self._taken), None, False
                 return decision.commit
@@ -270,7 +268,7 @@ class _Rounds:
         spoiled = (t for t in self._carried if t.loss is not None and not math.isfinite(t.loss))
         return next((taken.batch for taken in spoiled), None)
 
-    def _apply(self, step: Step, contributed: bool) -> None:
+    def _apply(self, step: Step) -> None:
         # The run ends with equal weights everywhere.
         alpha = 0.0 if step.last else self._alpha
         for index in self._synced(step):
@@ -282,7 +280,7 @@ class _Rounds:
                 weights.restore()
                 if alpha:
                     torch._foreach_lerp_(weights.bucket.shards(), weights.sent.views, alpha)
-                if contributed:
+                if step.contributing:
                     weights.residuals.reverse()
 
     def _result(self, commits: int) -> list[torch.Tensor]:
@@ -328,7 +326,7 @@ class LocalSGD(_Rounds):
         for weights in self._fragments[index]:
             if self._sends_differences:
                 weights.agreed.whole.sub_(weights.result.whole)
-            elif weights.result.whole.any():
+            else:
                 weights.agreed.whole.copy_(weights.result.whole)
 
 

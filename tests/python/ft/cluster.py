@@ -20,9 +20,10 @@ _processes.set_forkserver_preload(
 
 
 class Child:
-    def __init__(self, target, make_arguments):
+    def __init__(self, target, *arguments):
         self.pipe, theirs = _processes.Pipe()
-        self.process = _processes.Process(target=target, args=make_arguments(theirs), daemon=True)
+        call = os.environ["DANAUS_KEY_FILE"], target, theirs, *arguments
+        self.process = _processes.Process(target=learner.with_key, args=call, daemon=True)
         self.process.start()
         theirs.close()
 
@@ -33,7 +34,7 @@ class Child:
 
 class Rank(Child):
     def __init__(self, job, *seat):
-        super().__init__(learner.main, lambda pipe: (job, pipe, *seat))
+        super().__init__(learner.main, job, *seat)
         self._events = []
 
     def order(self, *order):
@@ -179,8 +180,6 @@ class Cluster:
             child.pipe.close()
 
     def _start_lighthouse(self):
-        self._lighthouse = Child(
-            learner.serve_lighthouse, lambda pipe: (pipe, self.address, self._options)
-        )
+        self._lighthouse = Child(learner.serve_lighthouse, self.address, self._options)
         self._children.append(self._lighthouse)
         self.address = self._lighthouse.pipe.recv()

@@ -5,12 +5,9 @@ import pytest
 from ft.cluster import Cluster
 
 
-@pytest.fixture(scope="package", autouse=True)
-def key_file(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        path = tmp_path_factory.mktemp("key") / "key"
-        patch.setenv("DANAUS_KEY_FILE", str(path))
-        yield path
+@pytest.fixture(autouse=True)
+def key_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("DANAUS_KEY_FILE", str(tmp_path / "key"))
 
 
 @pytest.fixture

@@ -208,11 +208,16 @@ class Learner:
         self.tell("resources", **resources())
 
 
-def resources():
+def descriptors(pid="self"):
     links = []
-    for fd in Path("/proc/self/fd").iterdir():
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(OSError):
             links.append(os.readlink(fd))
+    return links
+
+
+def resources():
+    links = descriptors()
     return {
         "descriptors": len(links),
         "threads": len(os.listdir("/proc/self/task")),
@@ -222,7 +227,12 @@ def resources():
     }
 
 
-def main(job, pipe, lighthouse, replica, incarnation, rank, store):
+def with_key(key_file, function, *arguments):
+    os.environ["DANAUS_KEY_FILE"] = key_file
+    function(*arguments)
+
+
+def main(pipe, job, lighthouse, replica, incarnation, rank, store):
     torch.set_num_threads(1)
     faulthandler.enable()
     if job.ranks > 1:
