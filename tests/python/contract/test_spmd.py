@@ -87,10 +87,10 @@ def test_main_needs_a_script(procs):
 
 
 @danaus_only("lets SystemExit kill the actor")
-def test_a_script_may_exit(proc, tmp_path):
+def test_a_script_may_exit(new_procs, tmp_path):
     script = tmp_path / "exits.py"
     script.write_text("import sys; sys.exit(int(sys.argv[1]))")
-    actor = proc.spawn("spmd", SPMDActor)
+    actor = new_procs({"gpus": 1}).spawn("spmd", SPMDActor)
     assert actor.main.call_one("head", 99, [str(script), "0"]).get() is True
     with pytest.raises(ActorError, match="exited with 3"):
         actor.main.call_one("head", 99, [str(script), "3"]).get()
