@@ -4,8 +4,8 @@
 #include "actor/node.h"
 #include "base/clock.h"
 
-static void on_watched(dn_watch *watch) {
-    danaus_port *port = DN_CONTAINER(watch, danaus_port, watch);
+static void interrupt(void *context) {
+    danaus_port *port = context;
     port->interrupted = true;
     dn_wake(port->node, dn_class_of(port->id));
 }
@@ -16,7 +16,7 @@ danaus_port *dn_port_create(danaus_node *node, uint64_t id) {
     port->id = id;
     port->classes = dn_class_of(id);
     port->event_fd = -1;
-    port->watch = (dn_watch){.fd = -1, .on_readable = on_watched};
+    port->watch = (dn_watch){.fd = -1, .on_readable = interrupt, .context = port};
     dn_list_init(&port->subscriptions);
     dn_list_append(&node->ports, &port->entry);
     return port;
@@ -204,7 +204,7 @@ danaus_status danaus_receive(danaus_port *port, unsigned what, uint64_t timeout_
 void danaus_port_interrupt(danaus_port *port) {
     danaus_node *node = port->node;
     dn_lock(node);
-    on_watched(&port->watch);
+    interrupt(port);
     dn_unlock(node);
 }
 

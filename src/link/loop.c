@@ -76,6 +76,6 @@ void dn_loop_run(dn_loop *loop) {
         if (fd == loop->wake_fd)
             eventfd_read(fd, &wakes);
         else if (watch)
-            watch->on_readable(watch);
+            watch->on_readable(watch->context);
     }
 }

@@ -11,7 +11,8 @@
 typedef struct dn_watch {
     int fd;
     /* May run when there is nothing to read. */
-    void (*on_readable)(struct dn_watch *watch);
+    void (*on_readable)(void *context);
+    void *context;
 } dn_watch;
 
 typedef struct dn_loop {

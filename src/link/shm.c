@@ -64,8 +64,8 @@ static void destroy(dn_shm_link *link) {
     free(link);
 }
 
-static void on_socket(dn_watch *watch) {
-    dn_shm_link *link = DN_CONTAINER(watch, dn_shm_link, socket);
+static void on_socket(void *context) {
+    dn_shm_link *link = context;
     const dn_station *station = &link->shm->station;
     bool open = dn_shm_listen_to(link);
     if (link->area)
@@ -81,7 +81,7 @@ static void on_socket(dn_watch *watch) {
 static dn_shm_link *create(dn_shm *shm, int fd) {
     dn_shm_link *link = dn_alloc(1, sizeof *link);
     link->shm = shm;
-    link->socket = (dn_watch){.fd = fd, .on_readable = on_socket};
+    link->socket = (dn_watch){.fd = fd, .on_readable = on_socket, .context = link};
     while (dn_map_get(&shm->slots, link->slot))
         link->slot++;
     dn_map_put(&shm->slots, link->slot, link);
@@ -179,12 +179,12 @@ bool dn_shm_listen_to(dn_shm_link *link) {
     }
 }
 
-static void on_listener(dn_watch *watch) {
-    dn_shm *shm = DN_CONTAINER(watch, dn_shm, listener);
-    for (int fd; (fd = dn_local_accept(watch->fd, NULL)) >= 0;) {
+static void on_listener(void *context) {
+    dn_shm *shm = context;
+    for (int fd; (fd = dn_local_accept(shm->listener.fd, NULL)) >= 0;) {
         dn_shm_link *link = create(shm, fd);
         if (link)
-            on_socket(&link->socket);
+            on_socket(link);
     }
     if (errno != EAGAIN)
         dn_shm_retry_soon(shm);
@@ -235,9 +235,9 @@ static void poll_links(dn_transport *transport) {
 
 static void settle(dn_transport *transport) {
     dn_shm *shm = (dn_shm *)transport;
-    on_listener(&shm->listener);
+    on_listener(shm);
     DN_EACH (entry, &shm->strangers)
-        on_socket(&DN_CONTAINER(entry, dn_shm_link, entry)->socket);
+        on_socket(DN_CONTAINER(entry, dn_shm_link, entry));
     /* Marks will not do: a peer that has not heard our greeting makes none. */
     DN_EACH (entry, &shm->links)
         dn_shm_drain(DN_CONTAINER(entry, dn_shm_link, entry));
@@ -247,7 +247,7 @@ static uint64_t tick(dn_transport *transport, uint64_t now_ns) {
     dn_shm *shm = (dn_shm *)transport;
     if (shm->retry_ns <= now_ns) {
         shm->retry_ns = DANAUS_FOREVER;
-        on_listener(&shm->listener);
+        on_listener(shm);
     }
     DN_EACH (entry, &shm->backlogged)
         dn_shm_flush(DN_CONTAINER(entry, dn_shm_link, backlog_entry));
@@ -292,7 +292,7 @@ danaus_status dn_shm_open(const dn_station *station, int listener, dn_transport 
     dn_shm *shm = dn_alloc(1, sizeof *shm);
     *shm = (dn_shm){.base.ops = &ops,
                     .station = *station,
-                    .listener = {.fd = listener, .on_readable = on_listener},
+                    .listener = {.fd = listener, .on_readable = on_listener, .context = shm},
                     .retry_ns = DANAUS_FOREVER};
     fcntl(listener, F_SETFD, FD_CLOEXEC); /* it may have come through an exec */
     dn_list_init(&shm->links);

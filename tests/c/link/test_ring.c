@@ -89,7 +89,7 @@ static void a_damaged_ring_is_never_read_out_of_bounds(void **state) {
 
 static void a_body_reads_back_and_every_cut_of_it_fails(void **state) {
     (void)state;
-    danaus_bytes parts[] = {{"one", 3}, {0}, {"three", 5}}, read[64];
+    danaus_bytes parts[] = {{"one", 3}, {0}, {"three", 5}}, read[64] = {{0}};
     size_t size = dn_body_size(parts, DN_COUNT(parts));
     uint8_t *body = dn_alloc(size, 1);
     dn_body_write(body, parts, DN_COUNT(parts));

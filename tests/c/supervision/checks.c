@@ -123,9 +123,8 @@ void check_rest(void) {
     for (int i = 0; i < world.node_count; i++) {
         if (world.nodes[i].dead)
             continue;
-        DN_EACH (entry, &world.nodes[i].machine.remotes)
-            require(!world.nodes[DN_CONTAINER(entry, dn_remote, entry)->node - 1].dead ||
-                        !DN_CONTAINER(entry, dn_remote, entry)->lost,
+        for (int other = 0; other < world.node_count; other++)
+            require(!world.links[other][i].loss_seen || world.links[other][i].buried,
                     "M2: every lost node gets an account");
     }
 }
