@@ -8,8 +8,9 @@
  * exists. No call waits for ever on something dead (M2).
  *
  * All functions are safe from any thread, and only those with a timeout block. A timeout of 0
- * polls. A signal handler that runs while a wait sleeps ends it with DANAUS_EINTR; one that runs
- * just before does not. A node is of no use after a fork. */
+ * polls, and its DANAUS_ETIMEDOUT sets no message. A signal handler that runs while a wait sleeps
+ * ends it with DANAUS_EINTR; one that runs just before does not. A node is of no use after a fork.
+ */
 #ifndef DANAUS_ACTOR_H
 #define DANAUS_ACTOR_H
 

@@ -82,6 +82,8 @@ struct danaus_node {
     bool closed;
     uint32_t to_wake;
     _Atomic uint32_t deliveries; /* changes when a spinning thread should look again */
+    uint32_t brisk_classes;      /* whose last wait was short */
+    uint64_t no_spin_until_ns;
     dn_bell *bell;
     dn_transport *transport;
     dn_queue loopback;

@@ -9,18 +9,14 @@
  * core round that way is cheaper than sleeping and waking. A turn then takes as long as the mesh.
  */
 #define SPIN_NS (50 * DN_MICROSECOND)
-#define SPIN_PER_MEMBER_NS (10 * DN_MICROSECOND)
-#define MAX_SPIN_NS (4 * DN_MILLISECOND)
+#define SPIN_PER_MEMBER_NS (20 * DN_MICROSECOND)
+#define MAX_SPIN_NS (8 * DN_MILLISECOND)
 
 /* A yield to a busy process loses a whole time slice, which a sleeper would have cut short. After
- * one, the thread does not spin for this many times as long. */
+ * one, the node does not spin for this many times as long. */
 #define TIME_SLICE_NS (500 * DN_MICROSECOND)
+#define MAX_PENALTY_NS (100 * DN_MILLISECOND)
 enum { PENALTY_FACTOR = 10 };
-
-static _Thread_local struct {
-    uint64_t last_wait_ns;
-    uint64_t barred_until_ns;
-} habit = {.last_wait_ns = DANAUS_FOREVER};
 
 static void work(danaus_node *node) {
     while (!node->closed && (node->loopback.count || node->put_off.count)) {
@@ -68,16 +64,16 @@ void dn_tally_add(dn_tally *tally, uint32_t classes, int change) {
 
 static void spin(danaus_node *node, uint64_t now_ns, uint64_t until_ns, uint64_t window_ns) {
     uint32_t seen = node->deliveries + (node->to_wake != 0);
+    uint64_t yield_ns = 0;
     dn_unlock(node);
     while (!dn_bell_is_marked(node->bell) && node->deliveries == seen && now_ns < until_ns) {
-        uint64_t before_ns = now_ns;
         sched_yield();
-        now_ns = dn_now_ns();
-        if (now_ns - before_ns > window_ns + TIME_SLICE_NS)
-            habit.barred_until_ns =
-                now_ns + PENALTY_FACTOR * DN_MIN(now_ns - before_ns, 3 * MAX_SPIN_NS);
+        yield_ns = dn_now_ns() - now_ns;
+        now_ns += yield_ns;
     }
     dn_lock(node);
+    if (yield_ns > window_ns + TIME_SLICE_NS)
+        node->no_spin_until_ns = now_ns + DN_MIN(PENALTY_FACTOR * yield_ns, MAX_PENALTY_NS);
 }
 
 static danaus_status doze(danaus_node *node, uint32_t classes, uint64_t deadline_ns) {
@@ -103,7 +99,9 @@ static danaus_status block(danaus_node *node, const dn_waiter *waiter, uint64_t 
     uint64_t start_ns = dn_now_ns();
     uint64_t deadline_ns = start_ns + DN_MIN(timeout_ns, DANAUS_FOREVER - start_ns);
     uint64_t window_ns = DN_MIN(SPIN_NS + waiter->mesh_size * SPIN_PER_MEMBER_NS, MAX_SPIN_NS);
-    bool pays = habit.last_wait_ns < 2 * window_ns && habit.barred_until_ns <= start_ns;
+    uint32_t own_class = *waiter->classes & -*waiter->classes;
+    bool pays = (node->brisk_classes & own_class) && node->no_spin_until_ns <= start_ns;
+    node->brisk_classes &= ~own_class;
     uint64_t spin_until_ns = pays ? DN_MIN(start_ns + window_ns, deadline_ns) : 0;
     danaus_status status = DANAUS_OK;
     for (uint64_t now_ns = start_ns; !status && !node->closed;) {
@@ -116,11 +114,10 @@ static danaus_status block(danaus_node *node, const dn_waiter *waiter, uint64_t 
         dn_poll(node);
         now_ns = dn_now_ns();
         if (waiter->is_over(waiter->context)) {
-            habit.last_wait_ns = now_ns - start_ns;
+            node->brisk_classes |= now_ns - start_ns < 2 * window_ns ? own_class : 0;
             return DANAUS_OK;
         }
     }
-    habit.last_wait_ns = DANAUS_FOREVER;
     return explain(node, status);
 }
 
@@ -130,5 +127,5 @@ danaus_status dn_wait(danaus_node *node, const dn_waiter *waiter, uint64_t timeo
     dn_poll(node);
     if (waiter->is_over(waiter->context))
         return DANAUS_OK;
-    return timeout_ns ? block(node, waiter, timeout_ns) : explain(node, DANAUS_ETIMEDOUT);
+    return timeout_ns || node->closed ? block(node, waiter, timeout_ns) : DANAUS_ETIMEDOUT;
 }
