@@ -129,13 +129,26 @@ def mutate(mutation: Mutation) -> str:
     return mutant
 
 
-def simulate(folder: Path, *sources: Path) -> str:
-    """Gives the simulator's verdict. `sources` come before the archive, and replace its own."""
+def build(folder: Path, *sources: Path) -> Path:
+    """`sources` come before the archive, and so replace its own."""
     program = folder / "simulation"
     libraries = [folder / "libquorum.a", "-lssl", "-lcrypto", "-pthread"]
     subprocess.run([*COMPILE, "-w", *sources, *libraries, "-o", program], check=True)
-    result = subprocess.run([program, str(SEEDS)], capture_output=True, text=True)
-    return (result.stdout + result.stderr).splitlines()[-1]
+    return program
+
+
+def simulate(program: Path, invariant: str | None = None) -> str:
+    """Gives the verdict, passing over seeds in which another invariant breaks first."""
+    first = 0
+    while True:
+        result = subprocess.run(
+            [program, str(SEEDS - first), str(first)], capture_output=True, text=True
+        )
+        verdict = (result.stdout + result.stderr).splitlines()[-1]
+        broken = re.match(r"seed (\d+) breaks (\w+)", verdict)
+        if not broken or invariant in (None, broken[2]):
+            return verdict
+        first = int(broken[1]) + 1
 
 
 def main() -> int:
@@ -147,12 +160,12 @@ def main() -> int:
         folder = Path(name)
         subprocess.run([*COMPILE, "-c", *sources], cwd=folder, check=True)
         subprocess.run(["ar", "rcs", "libquorum.a", *folder.glob("*.o")], cwd=folder, check=True)
-        if "keep Q1 to Q6" not in (verdict := simulate(folder)):
+        if "keep Q1 to Q6" not in (verdict := simulate(build(folder))):
             sys.exit(f"with no mutation: {verdict}")
         for mutation in MUTATIONS:
             mutant = folder / mutation.file
             mutant.write_text(mutate(mutation))
-            verdict = simulate(folder, mutant)
+            verdict = simulate(build(folder, mutant), mutation.invariant)
             caught = f"breaks {mutation.invariant}:" in verdict
             missed += not caught
             print(f"{'caught' if caught else 'MISSED'}  {mutation.what}: {verdict}", flush=True)

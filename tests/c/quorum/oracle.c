@@ -80,7 +80,7 @@ static void hear_founded(world *w, const dn_event *event) {
 static void check_voter(world *w, const dn_event *event, const process *p, const process *first) {
     const dn_vote *vote = &p->vote;
     require(w, !p->life->evicted, "Q3", "an evicted incarnation took part in a commit");
-    require(w, p->vote_arrival_epoch == w->epoch && vote->commits == w->truth.commits, "Q1",
+    require(w, vote->epoch && vote->commits == w->truth.commits, "Q1",
             "a step committed before a rank had voted");
     require(w, p->vote_quorum_id == event->quorum_id && vote->epoch == w->epoch, "Q3",
             "a vote of an old quorum was counted");

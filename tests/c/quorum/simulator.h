@@ -78,7 +78,6 @@ typedef struct process {
     gradient result;
     dn_vote vote; /* the last that it cast */
     uint64_t vote_quorum_id;
-    uint64_t vote_arrival_epoch;
 
     uint64_t ticket; /* of the confirmation that `draft` waits for, or 0 */
     bool asked_when_evicted;

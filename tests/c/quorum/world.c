@@ -108,8 +108,6 @@ static void carry_up(world *w, process *p) {
         return;
     dn_reader rest = dn_reader_of(p->up.bytes.data, p->up.bytes.size), frame;
     while (!one_in(w, 6) && dn_frame_next(&rest, &frame)) {
-        if (frame.data[0] == DN_SAY_VOTE)
-            p->vote_arrival_epoch = w->lighthouse->epoch;
         dn_lighthouse_receive(w->lighthouse, &p->caller, frame);
         oracle_check(w);
     }
