@@ -216,10 +216,12 @@ danaus_status dn_fetch_start(dn_fetch *fetch, const dn_part *parts, size_t count
     enqueue(fetch, parts, count);
     fetch->ns_per_byte = bytes_per_second > 0 ? (double)DN_SECOND / bytes_per_second : 0;
     fetch->paced_until_ns = dn_now_ns();
-    for (size_t i = 0; i < fetch->stripe_count && !status; i++) {
+    for (size_t i = 0; i < fetch->stripe_count; i++) {
         stripe *from = &fetch->stripes[i];
-        if (!from->donor || (status = dn_thread_start(&from->thread, "danaus-heal", pull, from)))
+        if (!from->donor)
             continue;
+        if ((status = dn_thread_start(&from->thread, "danaus-heal", pull, from)))
+            break;
         from->started = true;
         fetch->working++;
         if (fetch->queued)

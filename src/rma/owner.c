@@ -169,7 +169,8 @@ static void *serve(void *context) {
         size_t count = owner->reader_count;
         watched = dn_grow(watched, &capacity, READERS + count, sizeof *watched);
         watched[WAKE] = (struct pollfd){.fd = owner->wake, .events = POLLIN};
-        watched[LISTENER] = (struct pollfd){.fd = owner->listener, .events = accepting * POLLIN};
+        watched[LISTENER] =
+            (struct pollfd){.fd = owner->listener, .events = accepting ? POLLIN : 0};
         for (size_t i = 0; i < count; i++)
             watched[READERS + i] =
                 (struct pollfd){.fd = owner->readers[i].socket, .events = POLLIN};
@@ -212,8 +213,10 @@ danaus_status dn_rma_owner_start(dn_rma_owner **started) {
     danaus_status status = owner->wake < 0
                                ? dn_fail_errno("cannot make an eventfd")
                                : dn_local_listen(name, SOCK_SEQPACKET, &owner->listener);
-    if (!status && (status = dn_thread_start(&owner->thread, "danaus-rma", serve, owner)))
-        close(owner->listener);
+    if (!status) {
+        if ((status = dn_thread_start(&owner->thread, "danaus-rma", serve, owner)))
+            close(owner->listener);
+    }
     if (status)
         destroy(owner);
     else

@@ -161,8 +161,8 @@ class State:
 
     def read_outline(self, landing: Landing) -> dict[str, bytes]:
         """Gives each key's pickled tree, once sure that the donor registered what we did."""
-        trees: dict[str, bytes]
-        theirs, trees = pickle.loads(landing.last.numpy())
+        outline: tuple[dict[str, str], dict[str, bytes]] = pickle.loads(bytes_of(landing.last))
+        theirs, trees = outline
         ours = self._layout()
         for name in sorted(ours.keys() | theirs.keys()):
             if ours.get(name) != theirs.get(name):

@@ -190,8 +190,8 @@ class DataParallel:
                     deal = step.deal
                     self._forget()
                 if step is None or len(self._done) < len(step.batches):
-                    if not member.agree(step is not None):
-                        return self._await_the_end()
+                    if not member.goes_on():
+                        return None
                     assert step is not None
                     self._compute(forward, step)
                     step = member.refresh()
@@ -219,11 +219,6 @@ class DataParallel:
             return self._done[0].number
         spoiled = (done for done in self._done if not all(p.isfinite() for p in done.probes))
         return next((done.number for done in spoiled), None)
-
-    def _await_the_end(self) -> None:
-        """Another rank has heard that the run is over."""
-        while self._member.refresh() is not None:
-            self._member.vote(reject=True)
 
     def _compute(self, forward: _Forward, step: Step) -> None:
         self._abandon_reduction()

@@ -266,10 +266,14 @@ class Member:
             except FencedError as error:
                 self._give_way(error)
 
-    def agree(self, fact: bool) -> bool:
-        """Whether `fact` holds on every rank of this replica. Ranks hear news at different times,
-        so they should agree that the run goes on before they enter a collective of their own."""
-        return self._siblings.all(fact)
+    def goes_on(self) -> bool:
+        """Whether every rank of this replica has a step. One may hear of the run's end before
+        another, so all ask after each `begin`, before they enter a collective of their own."""
+        if self._siblings.all(self._step is not None):
+            return True
+        while self._step is not None:
+            self.vote(reject=True)
+        return False
 
     def wait(self, work: _collective.Work) -> bool:
         """Waits for a collective, and tells whether it worked. Waiting here is no hang."""

@@ -140,21 +140,16 @@ class _Rounds:
 
         It joins and heals as need be, so call it before the forward pass.
         """
-        while (step := self._current(self._member.begin())) is not None:
-            if self._left(step):
-                # A microbatch that is tried again here may make the round longer.
-                done = min(len(self._taken) - self._late, self._length - 1)
-                batch = step.batches[len(self._taken)] if self._ledger else None
-                if self._member.agree(True):
-                    return InnerStep(step.optimizer_steps + done, batch)
-                while self._member.refresh() is not None:
-                    self._member.vote(reject=True)
-                self._start_afresh()
-                return None
+        while (step := self._current(self._member.begin())) and not self._left(step):
             self._sync()
-        self._member.agree(False)
-        self._start_afresh()
-        return None
+        if not self._member.goes_on():
+            self._start_afresh()
+            return None
+        assert step is not None
+        # A microbatch that is tried again here may make the round longer.
+        done = min(len(self._taken) - self._late, self._length - 1)
+        batch = step.batches[len(self._taken)] if self._ledger else None
+        return InnerStep(step.optimizer_steps + done, batch)
 
     def end(self, *, tokens: int = 0, loss: float | None = None) -> Commit | None:
         """Call it after each inner optimizer step. It gives the commit if a sync has ended.

@@ -142,6 +142,7 @@ class Learner:
 
     def run(self):
         self.member.join(lambda: self.tell("founded"))
+        self.tell("joined")
         if self.job.sync == "ddp":
             while self.sync.step(self.forward):
                 pass
