@@ -273,6 +273,7 @@ class Member:
             return True
         while self._step is not None:
             self.vote(reject=True)
+            self.refresh()
         return False
 
     def wait(self, work: _collective.Work) -> bool:
