@@ -30,10 +30,10 @@ class Mutation(NamedTuple):
 MUTATIONS = [
     Mutation(
         "Q1",
-        "decide on the first replica's votes",
+        "decide with one replica's votes missing",
         "quorum.c",
         "lighthouse->voter_count < lighthouse->member_count",
-        "!lighthouse->voter_count",
+        "lighthouse->voter_count + (lighthouse->commits > 0) < lighthouse->member_count",
     ),
     Mutation("Q1", "overlook a vote against", "decide.c", "ok &= vote->ok &&", "ok &="),
     Mutation(
