@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from danaus._collective import MAX_MEMBERS
 from danaus.cli.run import CONTEXT_SETTINGS, check_program
 from danaus.compat import install
 from danaus.errors import UsageError
@@ -26,7 +27,7 @@ _TORCH_PRELOAD = ("torch", "torch._dynamo", "danaus.ft.manager")
 
 def command(
     program: Annotated[list[str], typer.Argument(help="SCRIPT or -m MODULE, then its arguments.")],
-    replicas: Annotated[int, typer.Option(min=1, max=1024, help="Copies of the script.")] = 2,
+    replicas: Annotated[int, typer.Option(min=1, max=MAX_MEMBERS, help="Copies of it.")] = 2,
     procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes a replica.")] = 1,
     min_replicas: Annotated[int, typer.Option(min=1, help="The smallest quorum.")] = 1,
     compat: Annotated[bool, typer.Option("--compat", help="Make `import torchft` work.")] = False,
