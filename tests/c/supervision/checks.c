@@ -86,10 +86,8 @@ void check_burial(int node) {
 
 /* Whether those who did not start it hear of its death as a stop. */
 static bool was_stopped(int node) {
-    for (; node != NOBODY; node = world.nodes[node].keeper)
-        if (world.nodes[node].asked_to_stop)
-            return true;
-    return false;
+    const sim_node *self = &world.nodes[node];
+    return self->asked_to_stop || (self->keeper != NOBODY && was_stopped(self->keeper));
 }
 
 static void check_told(int actor) {
@@ -112,7 +110,7 @@ void check_rest(void) {
             require(self->machine && self->machine->state == DN_RUNNING, "M2: every stop ends");
             require(self->owner == NOBODY || !is_gone(self->owner),
                     "S2: nothing outlives its owner");
-            require(!is_gone(world.nodes[self->node].root), "S2: no actor outlives its root");
+            require(!has_ended(world.nodes[self->node].root), "S2: no actor outlives its root");
         }
         if (self->owner != NOBODY && !is_gone(self->owner))
             check_told(i);

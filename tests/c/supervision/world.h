@@ -84,10 +84,8 @@ static inline bool is_root(int actor) {
 
 /* The agent kills the procs of a dead proc, in its own time. */
 static inline bool is_doomed(int node) {
-    for (; node != NOBODY; node = world.nodes[node].keeper)
-        if (world.nodes[node].dead)
-            return true;
-    return false;
+    const sim_node *self = &world.nodes[node];
+    return self->dead || (self->keeper != NOBODY && is_doomed(self->keeper));
 }
 
 static inline bool has_ended(int actor) {
