@@ -94,6 +94,8 @@ class Future(Generic[R_co]):
         return self._wait(timeout)[1]
 
     def __await__(self) -> Generator[Any, None, R_co]:
+        if self._outcome is None and _wakeups.turn_is_over():
+            yield
         timeout = _wakeups.linger()
         while self._outcome is None and not self._is_ready(timeout):
             yield from _wakeups.wait(self._source, self._watch).__await__()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,11 +21,29 @@ Source = _actor.Call | _actor.Port
 
 # The relay costs about this long, so a lone waiter on a foreign loop first waits in place.
 _LINGER_SECONDS = 200e-6
+# How long a task whose futures are always ready may keep its loop from other tasks and timers.
+_TURN_SECONDS = 1e-3
 
 # Reentrant, because the collector may end an abandoned coroutine anywhere.
 _lock = threading.RLock()
 _waiters: dict[int, list[asyncio.Future[None]]] = {}
 _relays: dict[_actor.Node, _actor.Port] = {}
+
+
+class _Turn(threading.local):
+    ends_at = 0.0
+
+
+_turn = _Turn()
+
+
+def turn_is_over() -> bool:
+    """Whether the caller must yield to its loop, after which it has a new turn."""
+    now = time.monotonic()
+    if now < _turn.ends_at:
+        return False
+    _turn.ends_at = now + _TURN_SECONDS
+    return True
 
 
 def linger() -> float:

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
 from contract.helpers import Worker
 from danaus.actor import Actor, Channel, endpoint, returns_future
+from waiting import PATIENCE
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,23 @@ def test_one_future_wakes_waiters_on_two_loops(proc, worker, gate):
 
 def test_an_actors_loop_serves_sockets_and_threads(proc):
     assert proc.spawn("waiter", Waiter).echo_through_a_socket.call_one().get() == b"hello\n"
+
+
+def test_a_task_whose_futures_are_always_ready_lets_timers_fire():
+    port, receiver = Channel.open()
+
+    async def poll():
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            port.send(None)
+            await receiver.recv()
+
+    async def interrupt():
+        async with asyncio.timeout(0.01):
+            await poll()
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(interrupt())
 
 
 def test_concurrent_receivers_share_a_channel_without_loss(worker):
