@@ -1,6 +1,7 @@
 """The table of settings and this process's overrides. `danaus.config` is the public face."""
 
 import os
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ SETTINGS = {
 
 # Checked values only. Procs spawned later start with a copy.
 overrides: dict[str, Any] = {}
+# Called after the overrides change, for whatever keeps a copy of a setting.
+observers: list[Callable[[], None]] = []
 
 _BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
 

@@ -17,6 +17,11 @@ __all__ = [
 ]
 
 
+def _announce() -> None:
+    for observer in _settings.observers:
+        observer()
+
+
 def configure(**settings: Any) -> None:
     """Adds overrides, for this process and for the procs that it spawns afterwards.
 
@@ -25,6 +30,7 @@ def configure(**settings: Any) -> None:
     _settings.overrides.update(
         {key: _settings.checked(key, given) for key, given in settings.items()}
     )
+    _announce()
 
 
 @contextmanager
@@ -38,6 +44,7 @@ def configured(**settings: Any) -> Iterator[dict[str, Any]]:
         _settings.overrides.update(before)
         for key in _settings.overrides.keys() - before.keys():
             del _settings.overrides[key]
+        _announce()
 
 
 def get_global_config() -> dict[str, Any]:
@@ -52,3 +59,4 @@ def get_runtime_config() -> dict[str, Any]:
 
 def clear_runtime_config() -> None:
     _settings.overrides.clear()
+    _announce()

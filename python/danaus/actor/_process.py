@@ -222,6 +222,14 @@ def shutdown_context(host_timeout: float | None = None) -> Future[None]:
     return client.shut_down(host_timeout or _settings.seconds("mesh_terminate_timeout"))
 
 
+def _reconfigure() -> None:
+    if running := _process:
+        running.configure()
+
+
+_settings.observers.append(_reconfigure)
+
+
 @atexit.register
 def _exit() -> None:
     if _process is not None:

@@ -16,11 +16,9 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-def configure(proc):
-    """Settings reach the client's node at a spawn, so one follows their removal too."""
+def configure():
     with danaus.configured():
         yield danaus.configure
-    proc.spawn("reset", Worker).stop().get()
 
 
 def fill(send):
@@ -47,7 +45,6 @@ def test_a_full_mailbox_fails_clearly_and_loses_nothing_that_it_took(proc, confi
         worker.keep.call_one(bytes(16 * KIB))
     gate.open()
     configure(message_delivery_timeout="5m")
-    proc.spawn("reconfigured", Worker)
     assert len(worker.recall.call_one().get()) == taken
 
 
@@ -59,9 +56,8 @@ def test_a_sender_that_is_ahead_waits_and_keeps_its_order(proc, configure):
     assert [index for index, _ in worker.recall.call_one().get()] == list(range(500))
 
 
-def test_a_channel_that_nobody_reads_is_bounded(proc, configure):
+def test_a_channel_that_nobody_reads_is_bounded(configure):
     configure(mailbox_bytes=256 * KIB, message_delivery_timeout="50ms")
-    proc.spawn("reconfigured", Worker)
     port, _receiver = Channel.open()
     assert fill(port.send) <= 17
 
@@ -70,7 +66,6 @@ class Flooder(Actor):
     @endpoint
     def flood(self, other, journal, name):
         danaus.configure(message_delivery_timeout="50ms")
-        danaus.actor.this_proc().spawn("reconfigured", Worker)
         journal.write(name)
         journal.wait_for("a")
         journal.wait_for("b")
@@ -106,6 +101,13 @@ def test_a_message_past_the_limit_is_refused_at_once(new_procs, configure):
     with pytest.raises(ActorError, match="TooBigError"):
         worker.run.call_one(bytes, 2 * MIB).get()
     assert worker.recall.call_one().get() == []
+
+
+def test_a_setting_holds_from_the_start_of_its_block_to_the_end(proc):
+    worker = proc.spawn("worker", Worker)
+    with danaus.configured(codec_max_frame_length=MIB), pytest.raises(TooBigError):
+        worker.keep.broadcast(bytes(2 * MIB))
+    assert worker.run.call_one(len, bytes(2 * MIB)).get() == 2 * MIB
 
 
 class Sink(Actor):
