@@ -8,9 +8,10 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from danaus import _actor
 from danaus.actor._context import context
+from danaus.actor._errors import refusal
 from danaus.actor._future import Future
 from danaus.actor._members import value_of
-from danaus.errors import ClosedError
+from danaus.errors import ClosedError, FullError, TooBigError
 
 T = TypeVar("T")
 
@@ -46,7 +47,10 @@ class Port(Generic[T]):
             node, port = self._address
             tag |= _actor.REPLY_UNRANKED if self._rank is None else 0
             sender, quiet = context().actor_instance._port, not self.return_undeliverable
-            _actor.Route((node,), port).send(sender, value, self._rank or 0, tag, quiet)
+            try:
+                _actor.Route((node,), port).send(sender, value, self._rank or 0, tag, quiet)
+            except (FullError, TooBigError) as error:
+                raise refusal("a port", error) from None
         self._used = True
 
 

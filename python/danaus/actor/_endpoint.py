@@ -13,8 +13,10 @@ from danaus import _actor
 from danaus.actor._channel import Port
 from danaus.actor._context import TO_ENDPOINT, context
 from danaus.actor._definition import Method, argument_checker
+from danaus.actor._errors import refusal
 from danaus.actor._future import Future, completed, in_thread
 from danaus.actor._members import Callee, Members, NthReply, Replies
+from danaus.errors import FullError, TooBigError
 from danaus.mesh import Shape, ValueMesh
 
 P = ParamSpec("P")
@@ -57,7 +59,10 @@ class Endpoint(Generic[P, R]):
     def _start(self, route: _actor.Route, args: Any, kwargs: Any) -> _actor.Call:
         self._check(*args, **kwargs)
         arguments = (args, kwargs) if args or kwargs else None
-        return route.call(context().actor_instance._port, arguments)
+        try:
+            return route.call(context().actor_instance._port, arguments)
+        except (FullError, TooBigError) as error:
+            raise refusal(self._callee.title, error) from None
 
     def _route_to(self, position: int) -> _actor.Route:
         return _actor.Route((self._nodes[position],), self._members.mesh_id, self._header)
@@ -104,7 +109,11 @@ class Endpoint(Generic[P, R]):
         route = self._route if selection == "all" else self._route_to(first)
         arguments = (args, kwargs) if args or kwargs else None
         reply_to = (port and port._address) or (0, 0)
-        route.send(context().actor_instance._port, arguments, first, TO_ENDPOINT, False, reply_to)
+        sender = context().actor_instance._port
+        try:
+            route.send(sender, arguments, first, TO_ENDPOINT, False, reply_to)
+        except (FullError, TooBigError) as error:
+            raise refusal(self._callee.title, error) from None
 
 
 class PlainMethod:
@@ -143,6 +152,8 @@ def send(
     """Sends to an endpoint. Each member's reply or error goes to `port`, as its own message."""
     if not isinstance(endpoint, Endpoint):
         raise TypeError(f"expected an endpoint, such as mesh.method, not {endpoint!r}")
+    if not (port is None or isinstance(port, Port)):
+        raise TypeError(f"port must be a Port, the first half of Channel.open(), not {port!r}")
     endpoint._send(tuple(args), dict(kwargs), port, selection)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from danaus import _actor
 from danaus.actor._pickling import dumps_whole
+from danaus.errors import FullError, TooBigError
 
 _RUNTIME = os.path.dirname(__file__)
 
@@ -69,6 +70,13 @@ class SupervisionError(RuntimeError):
     def __init__(self, message: str = "", endpoint: str | None = None) -> None:
         super().__init__(message)
         self.endpoint = endpoint
+
+
+def refusal(receiver: str, error: FullError | TooBigError) -> Exception:
+    """Adds what the node cannot know: who was addressed, and which settings apply."""
+    full = isinstance(error, FullError)
+    settings = "mailbox_bytes and message_delivery_timeout" if full else "codec_max_frame_length"
+    return type(error)(f"nothing was sent to {receiver}: {error} (see {settings})")
 
 
 def encode(text: str) -> bytes:

@@ -10,7 +10,7 @@ import time
 import warnings
 from asyncio import _get_running_loop
 from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from danaus import _actor
 from danaus.actor import _wakeups
@@ -34,6 +34,9 @@ class Future(Generic[R_co]):
 
     def __init__(self) -> None:
         raise TypeError("only the runtime makes futures")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Future cannot travel: send its result, from `get()` or `await`")
 
     def _is_ready(self, timeout: float) -> bool:
         """Waits until `_read` would not have to. May give up early."""

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from danaus import _actor, _settings
 from danaus.actor._command import BootstrapCommand, python_command
@@ -42,9 +42,13 @@ class Order:
 
 
 def _extent(hosts: HostMesh, per_host: Mapping[str, int]) -> Extent:
+    if not isinstance(per_host, Mapping):
+        raise TypeError(f"per_host maps names to sizes, as in {{'gpus': 8}}, but is {per_host!r}")
     if both := [label for label in per_host if label in hosts._labels]:
         raise ValueError(f"per_host repeats {both}, which the hosts' dimensions already use")
     for label, size in per_host.items():
+        if not isinstance(size, SupportsIndex):
+            raise TypeError(f"per_host gives {label!r} the size {size!r}, but it must be an int")
         if size < 1:
             raise ValueError(f"per_host gives {label!r} the size {size}, but it must be at least 1")
     return Extent([*hosts._labels, *per_host], [*hosts.extent.sizes, *per_host.values()])
@@ -53,6 +57,8 @@ def _extent(hosts: HostMesh, per_host: Mapping[str, int]) -> Extent:
 def _bindings(given: Sequence[Mapping[str, str]] | None, count: int) -> list[dict[str, Any]]:
     if given is None:
         given = [{}] * count
+    if not all(isinstance(entry, Mapping) for entry in given):
+        raise TypeError(f"proc_bind takes a list with a dict for each proc, not {given!r}")
     if len(given) != count:
         raise ValueError(f"proc_bind has {len(given)} entries, but a host has {count} procs")
     bindings = []
@@ -68,9 +74,15 @@ def _bindings(given: Sequence[Mapping[str, str]] | None, count: int) -> list[dic
 
 def _commands(hosts: HostMesh, order: Order, extent: Extent) -> list[BootstrapCommand]:
     given = order.command or python_command(hosts._python)
+
+    def extended(command: object) -> BootstrapCommand:
+        if not isinstance(command, BootstrapCommand):
+            raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {command!r}")
+        return command.with_env(order.env)
+
     if callable(given):
-        return [given(Point(r, extent)).with_env(order.env) for r in range(extent.nelements)]
-    return [given.with_env(order.env)] * extent.nelements
+        return [extended(given(Point(rank, extent))) for rank in range(extent.nelements)]
+    return [extended(given)] * extent.nelements
 
 
 def _log_dir(order: Order) -> str | None:
@@ -105,6 +117,8 @@ def _reserve(count: int) -> dict[int, int]:
 
 
 def spawn_procs(hosts: HostMesh, order: Order) -> ProcMesh:
+    if not isinstance(order.name, str):
+        raise TypeError(f"the procs' name must be a string, not {order.name!r}")
     if isinstance(order.preload, str):
         raise TypeError(f"preload takes a sequence of module names, not {order.preload!r}")
     if order.bootstrap is not None and not callable(order.bootstrap):

@@ -41,7 +41,7 @@ def test_a_full_mailbox_fails_clearly_and_loses_nothing_that_it_took(proc, confi
     taken = fill(worker.keep.broadcast)
     assert 1 <= taken <= 17
     assert other.rank.call_one().get() == 0
-    with pytest.raises(FullError, match="mailbox"):
+    with pytest.raises(FullError, match=r"worker\.keep\(\).*mailbox is full.*mailbox_bytes"):
         worker.keep.call_one(bytes(16 * KIB))
     gate.open()
     configure(message_delivery_timeout="5m")
@@ -96,7 +96,7 @@ def test_two_actors_that_flood_each_other_do_not_deadlock(new_procs, configure, 
 def test_a_message_past_the_limit_is_refused_at_once(new_procs, configure):
     configure(codec_max_frame_length=MIB)
     worker = new_procs().spawn("worker", Worker)
-    with pytest.raises(TooBigError, match=str(MIB)):
+    with pytest.raises(TooBigError, match=rf"worker\.keep\(\).*{MIB}.*codec_max_frame_length"):
         worker.keep.call_one(bytes(2 * MIB))
     with pytest.raises(ActorError, match="TooBigError"):
         worker.run.call_one(bytes, 2 * MIB).get()

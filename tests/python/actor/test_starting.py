@@ -80,6 +80,11 @@ def test_pids_are_in_rank_order(procs):
     ("options", "error", "says"),
     [
         ({"per_host": {"gpus": 0}}, ValueError, "at least 1"),
+        ({"per_host": 8}, TypeError, "maps names to sizes"),
+        ({"per_host": {"gpus": "8"}}, TypeError, "must be an int"),
+        ({"name": 5}, TypeError, "name must be a string"),
+        ({"proc_bind": {"cpus": "0"}}, TypeError, "a dict for each proc"),
+        ({"bootstrap_command": "python"}, TypeError, "BootstrapCommand"),
         ({"preload": "torch"}, TypeError, "sequence"),
         ({"env": {"THREADS": 1}}, TypeError, "THREADS"),
         ({"env": {"A=B": "1"}}, ValueError, "A=B"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from contract.helpers import Worker
-from danaus.actor import this_proc
+from danaus.actor import Channel, send, this_proc
 
 LARGE = 1 << 20
 
@@ -57,6 +57,13 @@ def test_a_value_that_contains_itself_arrives(worker):
     loop = [1]
     loop.append(loop)
     assert worker.run.call_one(lambda value: value[1] is value, loop).get()
+
+
+def test_a_future_or_a_receiver_in_the_wrong_place_is_named(worker):
+    with pytest.raises(TypeError, match="a Future cannot travel"):
+        worker.keep.call_one(worker.rank.call_one())
+    with pytest.raises(TypeError, match="must be a Port"):
+        send(worker.rank, (), {}, port=Channel.open()[1])
 
 
 def test_tensors_keep_their_layout_and_can_be_resized():
