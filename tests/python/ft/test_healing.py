@@ -149,6 +149,7 @@ def test_sharded_replicas_heal_when_a_donor_dies_half_way(cluster):
     run.finish_like_plain_pytorch()
 
 
+@pytest.mark.slow
 def test_sharded_replicas_give_the_same_bits_in_exact_mode(cluster):
     job = Job(ranks=2, options={"exact": True, "microbatches": 3}, dropout=0.1, pause=0)
     run = cluster(job, 2)

@@ -13,7 +13,7 @@ from danaus._quorum import Lighthouse
 from danaus.errors import ClosedError, PeerError
 from danaus.ft.deferred import DataParallel
 from danaus.ft.member import Member, Outcome
-from danaus.ft.rounds import DiLoCo
+from danaus.ft.rounds import DiLoCo, LocalSGD
 from danaus.ft.sampler import LedgerSampler
 from waiting import PATIENCE, wait_until
 
@@ -239,6 +239,22 @@ def test_a_gradient_that_comes_twice_needs_overlap_off(start, overlap):
 def test_diloco_refuses_bad_options(start, options, complaint):
     with pytest.raises(ValueError, match=complaint):
         DiLoCo(start().member(0), [[torch.ones(1)], [torch.ones(1)]], **options)
+
+
+def test_changes_too_small_for_eight_bits_add_up_over_the_rounds(start):
+    run = start(replicas=2, total_steps=200)
+    change = torch.tensor([1.0] + [1e-3] * 255)
+
+    def train(replica):
+        weights = torch.zeros(256)
+        sync = LocalSGD(run.member(replica), [weights], sync_every=1, quantize=True)
+        while sync.begin():
+            weights += change
+            sync.end()
+        return weights
+
+    for weights in run.together(lambda: train(0), lambda: train(1)):
+        torch.testing.assert_close(weights, 200 * change, rtol=0, atol=0.02)
 
 
 def test_a_sampler_covers_each_epoch_once_across_ranks(start):
