@@ -1,6 +1,7 @@
 #include "link/bulk.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -14,7 +15,34 @@
 /* Linux allows a process 65,530 mappings, and a receiver may keep its messages for ever. */
 enum { MAX_POOLED = 16, MAX_MAPPED_VIEWS = 8192, PAGE_MASK = 65536 - 1 };
 
+/* The open views of all the process's pools. Nothing else is locked under this lock. */
+static dn_list open_views = {&open_views, &open_views};
+static pthread_mutex_t open_views_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* The twin has the same pages, so the swap copies nothing and loses no other thread's write. */
+static void before_fork(void) {
+    pthread_mutex_lock(&open_views_lock);
+    DN_EACH (entry, &open_views) {
+        dn_view *view = DN_CONTAINER(entry, dn_view, entry);
+        dn_segment twin = view->twin;
+        view->forked = true;
+        if (twin.data && mremap(twin.data, twin.size, twin.size, MREMAP_MAYMOVE | MREMAP_FIXED,
+                                view->memory.data) != MAP_FAILED)
+            view->twin = (dn_segment){0};
+    }
+}
+
+static void after_fork(void) {
+    pthread_mutex_unlock(&open_views_lock);
+}
+
+static void watch_forks(void) {
+    pthread_atfork(before_fork, after_fork, after_fork);
+}
+
 void dn_pool_init(dn_pool *pool) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
     *pool = (dn_pool){0};
     dn_list_init(&pool->segments);
     dn_list_init(&pool->idle_views);
@@ -34,6 +62,7 @@ static void forget_view(dn_pool *pool, dn_view *view) {
         free(view->memory.data);
     else
         dn_segment_unmap(&view->memory);
+    dn_segment_unmap(&view->twin);
     pool->view_count--;
     free(view);
 }
@@ -132,19 +161,24 @@ void dn_bulk_return(dn_pool *pool, uint64_t id) {
     }
 }
 
+static danaus_status map_private(dn_segment *segment, int fd, size_t size) {
+    void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
+    if (data == MAP_FAILED)
+        return dn_fail_errno("cannot map a message of %zu bytes", size);
+    *segment = (dn_segment){data, size};
+    return DANAUS_OK;
+}
+
 static danaus_status map_view(dn_view *view, int fd, size_t size) {
     struct stat file;
     if (fd < 0)
         return dn_fail(DANAUS_ESYSTEM, "too many open files to receive %zu bytes", size);
     if (fstat(fd, &file) < 0 || (size_t)file.st_size < size)
         return dn_fail(DANAUS_EPROTOCOL, "a message of %zu bytes came in less memory", size);
-    if (view->exclusive)
-        return dn_segment_map(&view->memory, fd, true);
-    void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
-    if (data == MAP_FAILED)
-        return dn_fail_errno("cannot map a message of %zu bytes", size);
-    view->memory = (dn_segment){data, size};
-    return DANAUS_OK;
+    if (!view->exclusive)
+        return map_private(&view->memory, fd, size);
+    danaus_status status = dn_segment_map(&view->memory, fd, true);
+    return status ? status : map_private(&view->twin, fd, view->memory.size);
 }
 
 static void move_to_heap(dn_view *view, size_t size) {
@@ -153,12 +187,13 @@ static void move_to_heap(dn_view *view, size_t size) {
         return;
     memcpy(copy, view->memory.data, size);
     dn_segment_unmap(&view->memory);
+    dn_segment_unmap(&view->twin);
     view->memory = (dn_segment){copy, size};
     view->copied = true;
 }
 
-dn_view *dn_view_open(dn_pool *pool, uint64_t lender, uint64_t id, bool exclusive, int fd,
-                      size_t size) {
+static dn_view *find_or_map(dn_pool *pool, uint64_t lender, uint64_t id, bool exclusive, int fd,
+                            size_t size) {
     DN_EACH (entry, &pool->idle_views) {
         dn_view *view = DN_CONTAINER(entry, dn_view, entry);
         if (exclusive && view->lender == lender && view->id == id && view->memory.size >= size) {
@@ -169,20 +204,28 @@ dn_view *dn_view_open(dn_pool *pool, uint64_t lender, uint64_t id, bool exclusiv
     dn_view *view = dn_alloc(1, sizeof *view);
     *view = (dn_view){.lender = lender, .id = id, .exclusive = exclusive};
     dn_list_init(&view->entry);
+    pool->view_count++;
     if (map_view(view, fd, size)) {
-        free(view);
+        forget_view(pool, view);
         return NULL;
     }
-    if (++pool->view_count > MAX_MAPPED_VIEWS)
+    if (pool->view_count > MAX_MAPPED_VIEWS)
         move_to_heap(view, size);
     return view;
 }
 
-void dn_view_close(dn_pool *pool, dn_view *view) {
-    if (!view->exclusive || view->copied) {
-        forget_view(pool, view);
-        return;
+dn_view *dn_view_open(dn_pool *pool, uint64_t lender, uint64_t id, bool exclusive, int fd,
+                      size_t size) {
+    dn_view *view = find_or_map(pool, lender, id, exclusive, fd, size);
+    if (view) {
+        pthread_mutex_lock(&open_views_lock);
+        dn_list_append(&open_views, &view->entry);
+        pthread_mutex_unlock(&open_views_lock);
     }
+    return view;
+}
+
+static void keep_idle(dn_pool *pool, dn_view *view) {
     view->used_ns = dn_now_ns();
     dn_list_append(&pool->idle_views, &view->entry);
     size_t count = 0, bytes = 0;
@@ -193,4 +236,16 @@ void dn_view_close(dn_pool *pool, dn_view *view) {
         if (++count > MAX_POOLED || bytes > MAX_POOLED_BYTES)
             forget_view(pool, idle);
     }
+}
+
+bool dn_view_close(dn_pool *pool, dn_view *view) {
+    pthread_mutex_lock(&open_views_lock);
+    dn_list_remove(&view->entry);
+    pthread_mutex_unlock(&open_views_lock);
+    bool returnable = !view->forked;
+    if (returnable && view->exclusive && !view->copied)
+        keep_idle(pool, view);
+    else
+        forget_view(pool, view);
+    return returnable;
 }

@@ -3,7 +3,10 @@
  *
  * The sender lends a segment, and uses it again once every receiver has given it back. A sole
  * receiver works in it directly and keeps its mapping for the next time; several get copy-on-write
- * mappings. Either end lets go of what has been idle for a while, without telling the other. */
+ * mappings. Either end lets go of what has been idle for a while, without telling the other.
+ *
+ * The child of a fork inherits the messages in use, and nobody knows when it has done with them. So
+ * a fork makes their mappings copy-on-write, and their segments are never given back. */
 #ifndef DN_LINK_BULK_H
 #define DN_LINK_BULK_H
 
@@ -31,7 +34,9 @@ typedef struct dn_view {
     uint64_t id;
     bool exclusive;
     bool copied; /* on the heap, because too much was mapped */
+    bool forked;
     dn_segment memory;
+    dn_segment twin; /* of a shared mapping: copy-on-write, and untouched until a fork */
     uint64_t used_ns;
 } dn_view;
 
@@ -56,6 +61,7 @@ void dn_bulk_return(dn_pool *pool, uint64_t id);
 /* Maps the first `size` bytes of a lent segment. NULL, with a message, on failure. */
 dn_view *dn_view_open(dn_pool *pool, uint64_t lender, uint64_t id, bool exclusive, int fd,
                       size_t size);
-void dn_view_close(dn_pool *pool, dn_view *view);
+/* Returns whether the segment may go back to its lender. */
+bool dn_view_close(dn_pool *pool, dn_view *view);
 
 #endif /* DN_LINK_BULK_H */

@@ -114,8 +114,7 @@ void dn_shm_send(dn_link *link, const dn_packet *packet) {
 
 void dn_shm_release(dn_transport *transport, dn_link *link, dn_view *view) {
     uint64_t id = view->id;
-    dn_view_close(((dn_shm *)transport)->station.pool, view);
-    if (link)
+    if (dn_view_close(((dn_shm *)transport)->station.pool, view) && link)
         send_record(dn_shm_link_of(link), RETURNED, &(dn_packet){0}, id);
 }
 

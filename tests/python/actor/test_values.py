@@ -1,12 +1,13 @@
 """Large buffers travel beside the pickle, and each receiver still has a copy of its own."""
 
+import os
 import sys
 
 import numpy as np
 import pytest
 
 from contract.helpers import Worker
-from danaus.actor import Channel, send, this_proc
+from danaus.actor import Actor, Channel, endpoint, send, this_proc
 
 LARGE = 1 << 20
 
@@ -51,6 +52,44 @@ def test_a_kept_array_is_changed_by_no_sender_receiver_or_later_message(procs):
         workers.run.call(lambda mine: mine.fill(77), array).get()
     for kept in workers.recall.call().get().values():
         assert [set(each[::4096]) for each in kept] == [{value} for value in range(5)]
+
+
+class Forker(Actor):
+    @endpoint
+    def fork(self, array):
+        """The child reads its array when it is released, and exits with the largest value."""
+        array[0] = 2
+        held, self.release = os.pipe()
+        self.child = os.fork()
+        if self.child == 0:
+            os.read(held, 1)
+            os._exit(int(array.max()))
+        array[1] = 3
+
+    @endpoint
+    def join(self, _another_array):
+        os.write(self.release, b"x")
+        return os.waitstatus_to_exitcode(os.waitpid(self.child, 0)[1])
+
+    @endpoint
+    def let_a_child_write(self, array):
+        child = os.fork()
+        if child == 0:
+            array.fill(9)
+            os._exit(0)
+        os.waitpid(child, 0)
+        return int(array.max())
+
+
+@pytest.mark.parametrize("gpus", [0, slice(None)], ids=["alone", "shared"])
+def test_a_forked_child_has_its_own_copy_of_a_received_array(procs, gpus):
+    forkers = procs.slice(rows=0, gpus=gpus).spawn("forkers", Forker)
+    ones = np.ones(LARGE, np.uint8)
+    assert set(forkers.let_a_child_write.call(ones).get().values()) == {1}
+    forkers.fork.call(ones).get()
+    # After this the sender has been given back all that it will be.
+    forkers.let_a_child_write.call(ones[:1]).get()
+    assert set(forkers.join.call(ones * 4).get().values()) == {2}
 
 
 def test_a_value_that_contains_itself_arrives(worker):
