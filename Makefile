@@ -5,6 +5,8 @@ C_FILES = $(shell find include src python/ext tests bench examples -name '*.[ch]
 PYTEST = python -m pytest -q -n 2 --dist loadfile
 sanitize_asan = address,undefined
 sanitize_tsan = thread
+# Before GCC 14, sanitizers crash at random under a kernel that randomises addresses widely.
+FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: setup demo test test-c-plain test-python test-slow test-torchft test-neon test-monarch lint format bench
 
@@ -23,7 +25,7 @@ test-c-%: setup
 	@cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug \
 		-DDANAUS_TESTS=ON -DDANAUS_PYTHON=OFF -DDANAUS_SANITIZE=$(sanitize_$*) >/dev/null
 	@ninja -C build/$* --quiet
-	ctest --test-dir build/$* -j 2 --output-on-failure
+	$(FIXED_LAYOUT) ctest --test-dir build/$* -j 2 --output-on-failure
 
 test-python: setup
 	$(PYTEST) -m "not slow"

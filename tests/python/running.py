@@ -98,6 +98,8 @@ class Run:
         )[0]
 
     def pid(self, role, **fields):
+        """It waits, since what a proc does may be logged before its start is."""
+        self.wait_for("proc_started", role=role, **fields)
         return self.of("proc_started", role=role, **fields)[-1]["pid"]
 
     def family(self):
@@ -152,8 +154,11 @@ def train(out, *flags, status=0, **options):
 
 
 def is_gone(process):
+    """A dying process shows as a zombie while its other threads still hold its descriptors."""
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return not process.is_running() or (
+            process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        )
     except psutil.NoSuchProcess:
         return True
 

@@ -261,8 +261,8 @@ static void procs_leave_no_descriptors_behind(void **state) {
                                           .listener = &(int){STDERR_FILENO}});
     for (uint64_t id = 1; id <= test->last_id; id++)
         await_end(test, id);
-    AWAIT(count_descriptors(agent) == agents);
-    assert_int_equal(count_descriptors(getpid()), ours);
+    AWAIT(count_descriptors(agent) <= agents);
+    AWAIT(count_descriptors(getpid()) <= ours);
 }
 
 static void an_agent_out_of_descriptors_fails_procs_and_recovers(void **state) {

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/memory.h"
 #include "danaus/danaus.h"
 #include "rig.h"
 
@@ -26,9 +27,10 @@ static danaus_shape line_of(size_t count) {
 }
 
 static danaus_status init(danaus_context *self, danaus_bytes settings) {
+    /* The state comes first, so that a wrong clean-up would find its notes. */
+    memcpy(danaus_state(self), settings.data, DN_MIN(settings.size, sizeof(worker)));
     if (settings.size != sizeof(worker))
-        return danaus_error(DANAUS_EINVAL, "%zu bytes are no settings", settings.size);
-    memcpy(danaus_state(self), settings.data, settings.size);
+        return danaus_error(DANAUS_EINVAL, "the settings are cut short");
     return DANAUS_OK;
 }
 
@@ -230,9 +232,13 @@ static void an_error_under_a_cast_fails_the_actor(void **state) {
 
 static void a_failed_init_is_reported_and_not_cleaned_up(void **state) {
     danaus_mesh procs = spawn_procs(1), workers;
-    assert_int_equal(danaus_spawn_actors(root, &procs, "w", &worker_type, "x", 1, &workers), 0);
+    worker settings = {0};
+    snprintf(settings.notes, sizeof settings.notes, "%s", path_in(*state, "notes"));
+    assert_int_equal(danaus_spawn_actors(root, &procs, "w", &worker_type, &settings,
+                                         sizeof settings - 1, &workers),
+                     DANAUS_OK);
     const char *cause = await_cause(workers, 0);
-    assert_contains(cause, "failed in init: 1 bytes are no settings");
+    assert_contains(cause, "failed in init: the settings are cut short");
     assert_string_equal(contents(*state, "notes"), "");
 }
 

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -95,10 +94,8 @@ def test_nothing_outlives_the_controller(tmp_path, ending, status):
     if status < 0:
         os.killpg(program.pid, -status)
     program.wait()
-    ended = time.monotonic()
     pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
-    wait_for_exit(pids)
-    assert time.monotonic() - ended < 2
+    wait_for_exit(pids, patience=2)
     stderr = finish_program(program, tmp_path, status).stderr
     assert stderr.count("KeyboardInterrupt") == (ending == "SIGINT")
     assert stderr.count("Traceback") == (ending in ("SIGINT", "exception"))

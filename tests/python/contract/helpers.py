@@ -6,7 +6,7 @@ from pathlib import Path
 
 import contract.subject  # noqa: F401  (a proc that imports this file needs the choice too)
 from danaus.actor import Actor, current_rank, endpoint
-from waiting import wait_until
+from waiting import PATIENCE, wait_until
 
 
 class Gate:
@@ -82,5 +82,5 @@ def is_running(pid):
         return False
 
 
-def wait_for_exit(pids):
-    wait_until(lambda: not any(map(is_running, pids)), f"{pids} to exit")
+def wait_for_exit(pids, patience=PATIENCE):
+    wait_until(lambda: not any(map(is_running, pids)), f"{pids} to exit", patience)

@@ -111,11 +111,14 @@ def test_mistakes_at_the_prompt_are_explained(debuggee):
     assert debuggee.output() == "[0, 10, 20, 30]\n"
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 def test_another_user_is_turned_away(debuggee):
+    # Not even root can, in some containers.
+    become = "import os; os.setuid(65533 if os.getuid() == 65534 else 65534)"
+    if subprocess.run([sys.executable, "-c", become], capture_output=True).returncode:
+        pytest.skip("this process cannot act as another user")
     debuggee.start(four_parked_actors, parked=4)
     stranger = (
-        "import os, socket; os.setuid(65534); connection = socket.socket(socket.AF_UNIX); "
+        f"import socket; {become}; connection = socket.socket(socket.AF_UNIX); "
         f"connection.connect({_socket._address(debuggee.port)!r}); print(connection.recv(99))"
     )
     assert subprocess.check_output([sys.executable, "-c", stranger], timeout=PATIENCE) == b"b''\n"

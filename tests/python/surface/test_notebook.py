@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 
 import pytest
 from jupyter_client.kernelspec import KernelSpec
@@ -24,9 +25,16 @@ class Greeter(Actor):
 
 
 @pytest.fixture
-def kernel(tmp_path):
+def sockets():
+    # A socket's path must be shorter than those of tmp_path may be.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield folder
+
+
+@pytest.fixture
+def kernel(tmp_path, sockets):
     manager = KernelManager(
-        transport="ipc", ip=str(tmp_path / "k"), connection_file=str(tmp_path / "kernel.json")
+        transport="ipc", ip=f"{sockets}/k", connection_file=str(tmp_path / "kernel.json")
     )
     manager._kernel_spec = KernelSpec(
         argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
