@@ -6,6 +6,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from danaus.train import linear
 from danaus.train.presets import Preset
 from danaus.train.ranks import Ranks, shard, whole
 
@@ -32,6 +33,8 @@ def build(preset: Preset, seq_len: int, ranks: Ranks) -> LlamaForCausalLM:
     model.tie_weights()
     # Its buffers are computed, not learnt.
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    if linear.pays():
+        linear.use_onednn(model)
     if ranks.mesh is not None:
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=ranks.mesh)

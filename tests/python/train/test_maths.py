@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
-from danaus.train import model
+from danaus.train import linear, model
 from danaus.train.data import Data
 from danaus.train.presets import PRESETS
 from danaus.train.ranks import Ranks
@@ -138,3 +138,17 @@ def test_fragments_hold_each_parameter_once(tied, count):
     assert all(fragments)
     assert [id(p) for fragment in fragments for p in fragment] == list(map(id, llama.parameters()))
     assert (llama.lm_head.weight is llama.model.embed_tokens.weight) == tied
+
+
+@pytest.mark.skipif(not linear.pays(), reason="oneDNN's layers are not used on this processor")
+@pytest.mark.parametrize("shape", [(1, 1, 5), (3, 7, 5)])
+def test_onednn_layers_have_torchs_results_and_gradients(shape):
+    torch.manual_seed(0)
+    plain, inputs = torch.nn.Linear(5, 6, bias=False), torch.randn(shape, requires_grad=True)
+    fast = copy.deepcopy(plain)
+    linear.use_onednn(fast)
+    results = []
+    for layer in (plain, fast):
+        output = layer(inputs)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), [inputs, layer.weight])])
+    torch.testing.assert_close(*results)
