@@ -55,8 +55,9 @@ class Debuggee:
 def debuggee(tmp_path):
     debuggee = Debuggee(tmp_path)
     yield debuggee
-    debuggee.process.kill()
-    debuggee.process.wait()
+    if debuggee.process:
+        debuggee.process.kill()
+        debuggee.process.wait()
 
 
 def four_parked_actors():
