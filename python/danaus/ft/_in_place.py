@@ -51,7 +51,7 @@ class InPlace:
         """Whether it is this rank's input that is not finite."""
 
     def start(self, request: Request, participating: bool) -> None:
-        local = shard(request.tensor)
+        local = shard(request.tensor).to_dense()
         spares = self._spare[_kind(local)] or self._older.get(_kind(local))
         copy = spares.pop() if spares else local.new_empty(local.shape)
         request.copy = copy.copy_(local) if participating else copy.zero_()
@@ -75,8 +75,12 @@ class InPlace:
             assert result is not None
             if request.op in ADDING and result.is_floating_point() and not _is_finite(result):
                 self.finite = False
-                self.culprit |= participating and not _is_finite(local)
-            if request.op == dist.ReduceOp.AVG:
+                self.culprit |= participating and not _is_finite(local.to_dense())
+            averaged = request.op == dist.ReduceOp.AVG
+            if local.is_sparse:
+                dense = result / max(participants, 1) if averaged else result
+                local.copy_(dense.to_sparse(local.sparse_dim()))
+            elif averaged:
                 torch.div(result, max(participants, 1), out=local)
             else:
                 local.copy_(result)

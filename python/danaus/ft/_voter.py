@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from danaus import _quorum
+from danaus.errors import AbortedError, PeerError
 from danaus.ft.member import Decision, HealReport, Member, Outcome, Step
 
+_log = logging.getLogger("danaus.ft")
 _quorums = logging.getLogger("torchft_quorums")
 _commits = logging.getLogger("torchft_commits")
 _errors = logging.getLogger("torchft_errors")
@@ -33,12 +36,15 @@ class Voter(Member):
         )
         self._rules = rules
         self._failures = 0
+        self._warned = ""
         self.counters = {"step": 0, "batches_committed": 0}
         self.heals = 0
         self.error: Exception | None = None
         """Spoils the next vote."""
         self.latest: Step | None = None
         self._drawn: Step | None = None
+        # The plan that a Manager's step is being voted on.
+        self._voting: _quorum.Plan | None = None
         self.participants = 0
         self.place: int | None = None
         """Among the participants. Like their number, it lasts until the next step is opened."""
@@ -67,9 +73,16 @@ class Voter(Member):
                 return step
 
     def vote(self, *, reject: bool = False, **ballot: Any) -> Decision:
+        """For a Manager, the decision has a step only while the Lighthouse has decided nothing."""
         participants = self.participants
         reject, self.error = reject or self.error is not None or self._data_changed(), None
-        decision = super().vote(reject=reject, **ballot)
+        self._voting = voting = None if self._replay else self._plan
+        try:
+            decision = super().vote(reject=reject, **ballot)
+        finally:
+            self._voting = None
+        if voting and decision.step:
+            return decision
         self._log(_commits, commit_result=decision.commit is not None)
         if decision.commit:
             self.counters["step"] += 1
@@ -84,9 +97,25 @@ class Voter(Member):
                 )
         return decision
 
+    def conclude(self, **ballot: Any) -> bool:
+        """Votes until the step commits or is rejected for all (Q1).
+
+        If the members change first, others may be repeating the step. Were they to commit it in
+        our next turn of the loop, a schedule that moves with each turn would differ for good.
+        """
+        decision = self.vote(**ballot)
+        while decision.step:
+            decision = self.vote(reject=True, **ballot)
+        return decision.commit is not None
+
     def spoil(self, error: Exception) -> None:
         self.error = error
         self._log(_errors, error=str(error))
+        # A mistake that spoils every step would otherwise look like a hang.
+        warning = f"step {self.counters['step']} cannot commit: {type(error).__name__}: {error}"
+        if warning != self._warned and not isinstance(error, AbortedError | PeerError):
+            self._warned = warning
+            _log.warning("%s", warning)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -106,6 +135,18 @@ class Voter(Member):
             yield
         finally:
             self._quorum_timeout = usual
+
+    def _adopt(self, plan: _quorum.Plan) -> Step | None:
+        # The loop has yet to finish the rejected turn, so joiners get the state as the next opens.
+        if self._voting and plan.failures > self._voting.failures:
+            return None
+        return super()._adopt(plan)
+
+    def _next_plan(self) -> _quorum.Plan:
+        # Nor may a joiner that this very vote lets in be served while we wait for its outcome.
+        if self._voting and all(peer.holder for peer in self._voting.members):
+            return self._link.next_plan(self._quorum_timeout)
+        return super()._next_plan()
 
     def _data_changed(self) -> bool:
         """Whether a commit would count microbatches that were dealt after the draw (Q5)."""

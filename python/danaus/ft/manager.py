@@ -19,7 +19,7 @@ from danaus.ft._voter import Rules, Voter
 from danaus.ft._work import Work
 from danaus.ft.checkpointing import CheckpointTransport
 from danaus.ft.futures import future_timeout
-from danaus.ft.member import Member, Outcome, Step
+from danaus.ft.member import Member, Step
 from danaus.ft.process_group import ProcessGroup
 
 _T = TypeVar("_T")
@@ -236,7 +236,7 @@ class Manager:
             self._phase = _Phase.BETWEEN_STEPS
 
     def report_error(self, e: Exception) -> None:
-        """Spoils the present step. The first error is the one that is kept."""
+        """Spoils the present step for all replicas. The first error is the one that is kept."""
         if self._error:
             return
         self._error = ExceptionWithTraceback(e)
@@ -366,5 +366,4 @@ class Manager:
         sums = self._in_place
         if not sums.finite:
             self.report_error(FloatingPointError("a reduced gradient is not finite"))
-        decision = self._voter.vote(nonfinite=sums.culprit, shrink_only=self._shrink_only)
-        return decision.outcome is Outcome.COMMIT
+        return self._voter.conclude(nonfinite=sums.culprit, shrink_only=self._shrink_only)

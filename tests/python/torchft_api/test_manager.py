@@ -99,7 +99,7 @@ def test_a_result_that_no_longer_holds_is_rejected(make_job):
     assert survivor.current_step() == 2
 
 
-def test_an_error_costs_only_its_own_replica_a_batch(make_job):
+def test_an_error_rejects_the_step_on_every_replica(make_job):
     job, (healthy, failing) = started(make_job, 2)
     other = job.start(step, healthy, 1.0)
     failing.start_quorum()
@@ -110,8 +110,47 @@ def test_an_error_costs_only_its_own_replica_a_batch(make_job):
     assert failing.errored().original_exception is error
     assert "no data" in failing.errored().stack_trace
     assert not failing.should_commit()
-    assert step(failing, 3.0) == other.result(PATIENCE) == (True, 2)
+    following = job.start(step, failing, 3.0)
+    assert other.result(PATIENCE) == (False, 1)
+    assert step(healthy, 1.0) == following.result(PATIENCE) == (True, 2)
     assert failing.errored() is None
+
+
+def test_a_step_that_one_survivor_cannot_repeat_is_rejected_on_all(make_job):
+    """Else their loops would take different numbers of turns, and their schedules would part."""
+    job, managers = started(make_job, 3, max_retries=1)
+    works = []
+    for manager in managers:
+        manager.start_quorum()
+        works.append(manager.allreduce(torch.ones(2)))
+    *survivors, leaver = managers
+    works[0].wait()
+    for manager in survivors:
+        manager.allreduce(torch.ones(2))
+    leaver.shutdown()
+
+    def go_on(manager):
+        return manager.should_commit() or step(manager, 1.0)
+
+    assert job.each(go_on, survivors) == [(True, 1)] * 2
+
+
+def test_a_newcomer_at_a_rejection_gets_the_schedule_of_the_coming_step(make_job):
+    job, rejected = make_job(1), threading.Event()
+
+    def train():
+        sgd = torch.optim.SGD(linear(0).parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(sgd, 1)
+        manager = job.manager({"schedule": schedule}, min_replica_size=2)
+        while not step(manager, 1.0)[0]:
+            sgd.step()
+            schedule.step()
+            rejected.set()
+        return schedule.last_epoch
+
+    veteran = job.start(train)
+    assert rejected.wait(PATIENCE)
+    assert job.start(train).result(PATIENCE) == veteran.result(PATIENCE)
 
 
 def test_a_gradient_that_is_not_finite_never_commits_and_its_replica_is_healed(make_job):
@@ -191,6 +230,15 @@ def test_a_failure_of_a_wrapped_process_group_spoils_one_step(make_job):
     assert step(manager, 3.0) == (True, 3)
 
 
+def test_an_error_that_spoils_every_step_is_logged_once(make_job, caplog):
+    manager = make_job(1).manager()
+    for _ in range(2):
+        manager.start_quorum()
+        manager.report_error(OSError("no data"))
+        assert not manager.should_commit()
+    assert caplog.messages == ["step 0 cannot commit: OSError: no data"]
+
+
 def test_misuse_is_named(make_job, monkeypatch):
     job = make_job(1)
     with pytest.raises(ValueError, match="no state is registered"):
@@ -263,6 +311,22 @@ def test_a_parameter_that_one_replica_used_gets_its_gradient_on_all(make_job):
         ]
 
     assert job.each(gradients, [0, 1]) == [[0.5, 0.5, None]] * 2
+
+
+@pytest.mark.parametrize("wrapper", [ft.DistributedDataParallel, PureDistributedDataParallel])
+def test_sparse_gradients_are_averaged(make_job, wrapper):
+    job = make_job(2)
+
+    def gradient(row):
+        model, manager = nn.Embedding(3, 2, sparse=True), job.manager()
+        replicated = wrapper(manager, model)
+        manager.start_quorum()
+        replicated(torch.tensor([row])).sum().backward()
+        assert manager.should_commit()
+        assert model.weight.grad.is_sparse
+        return model.weight.grad.to_dense()[:, 0].tolist()
+
+    assert job.each(gradient, [0, 2]) == [[0.5, 0, 0.5]] * 2
 
 
 def test_a_newcomer_takes_weights_optimizer_and_schedule(make_job, caplog):
