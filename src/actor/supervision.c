@@ -105,7 +105,9 @@ static void stop_proc(dn_supervisor *self, dn_child *proc, const danaus_cause *r
 }
 
 static danaus_cause reason_for_children(const dn_actor *owner) {
-    return stopped(dn_cause_is_fault(owner->cause) ? "its owner failed" : owner->cause->text);
+    if (dn_cause_is_fault(owner->cause))
+        return stopped("its owner failed");
+    return stopped(owner->abandoned ? "its owner did not stop in time" : owner->cause->text);
 }
 
 static void stop_child_actors(dn_supervisor *self, dn_actor *owner) {
@@ -522,10 +524,19 @@ void dn_supervision_notice(dn_supervisor *self, uint64_t from, const dn_notice *
 
 /* ---- Time ---- */
 
+static void abandon(dn_supervisor *self, dn_actor *actor, uint64_t now_ns) {
+    char *text = dn_format("%s (the stop timed out, so its queue and its clean-up were dropped)",
+                           actor->cause->text);
+    free(actor->cause);
+    actor->cause = dn_cause_copy(&(danaus_cause){.kind = DANAUS_CAUSE_STOPPED, .text = text});
+    free(text);
+    actor->abandoned = true;
+    wind_down(self, actor, now_ns);
+}
+
 static void expire_actor(dn_supervisor *self, dn_actor *actor, uint64_t now_ns) {
     if (actor->state == DN_STOPPING) {
-        actor->abandoned = true;
-        wind_down(self, actor, now_ns);
+        abandon(self, actor, now_ns);
     } else if (actor->state == DN_WINDING_DOWN) {
         stop_child_procs(self, actor);
         leave_children(self, actor, now_ns);

@@ -176,8 +176,8 @@ static void an_actor_that_ignores_a_stop_is_abandoned(void **state) {
     danaus_port *child = spawn_actor(1, actor, 2);
     danaus_call *queued = call_tag(0, roots[0], danaus_port_address(actor), 0);
     expect_success(stop(0, actor, "enough"));
-    expect_failure(queued, DANAUS_CAUSE_STOPPED, "enough");
-    expect_cause(child, DANAUS_STOP, "enough");
+    expect_failure(queued, DANAUS_CAUSE_STOPPED, "enough (the stop timed out");
+    expect_cause(child, DANAUS_STOP, "its owner did not stop in time");
     assert_int_equal(danaus_receive(actor, DANAUS_MAIL, 0, NULL), DANAUS_ECLOSED);
     end_actor(actor, &boom);
     synchronise(0, 1);
