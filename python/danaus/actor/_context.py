@@ -81,6 +81,10 @@ class Owned:
             if nodes.issuperset(members.nodes):
                 self.stopped(members, reason)
 
+    def all_stopped(self, reason: str) -> None:
+        for members in list(self._live.values()):
+            self.stopped(members, reason)
+
     def failure(self, signal: _actor.Message) -> MeshFailure:
         members, rank = self.find(signal.tag), signal.rank
         if members is None:

@@ -6,6 +6,7 @@ import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
@@ -56,8 +57,11 @@ class Endpoint(Generic[P, R]):
             f"{self._name}.call(...), {self._name}.call_one(...) or {self._name}.broadcast(...)"
         )
 
-    def _start(self, route: _actor.Route, args: Any, kwargs: Any) -> _actor.Call:
+    def _start(self, route: _actor.Route, args: Any, kwargs: Any) -> _actor.Call | Future[Any]:
+        """Gives a failed future if a member is known to be gone, which nodes forget in time."""
         self._check(*args, **kwargs)
+        if account := self._members.known_end(self._shape):
+            return completed(None, self._callee.error(account))
         arguments = (args, kwargs) if args or kwargs else None
         try:
             return route.call(context().actor_instance._port, arguments)
@@ -69,7 +73,8 @@ class Endpoint(Generic[P, R]):
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Calls every member. Waits for all, then raises the error of the lowest rank, if any."""
-        return Replies(self._start(self._route, args, kwargs), self._callee, self._gather)
+        call = self._start(self._route, args, kwargs)
+        return call if isinstance(call, Future) else Replies(call, self._callee, self._gather)
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls the only member."""
@@ -78,18 +83,19 @@ class Endpoint(Generic[P, R]):
                 f"call_one needs a mesh of 1 actor, but {self._callee.title} has "
                 f"{len(self._nodes)}, of shape {self._shape.extent}: use call, choose or a slice"
             )
-        return Replies(self._start(self._route, args, kwargs), self._callee, _only)
+        call = self._start(self._route, args, kwargs)
+        return call if isinstance(call, Future) else Replies(call, self._callee, _only)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one member, picked uniformly at random."""
-        if account := self._members.known_end(self._shape):
-            return completed(None, self._callee.error(account))
-        route = self._route_to(_chance.randrange(len(self._nodes)))
-        return Replies(self._start(route, args, kwargs), self._callee, _only)
+        call = self._start(self._route_to(_chance.randrange(len(self._nodes))), args, kwargs)
+        return call if isinstance(call, Future) else Replies(call, self._callee, _only)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         """Calls every member, and gives a future for each reply, in order of arrival."""
         call = self._start(self._route, args, kwargs)
+        if isinstance(call, Future):
+            return repeat(call, len(self._nodes))
         return (NthReply(call, self._callee, index) for index in range(len(self._nodes)))
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:

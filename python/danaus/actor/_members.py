@@ -46,12 +46,14 @@ class Members:
 
     def known_end(self, shape: Shape) -> Account | None:
         """The account of a member of `shape` that is known to be gone."""
-        if self.stop_reason is not None:
-            cause = (_actor.STOPPED, encode(self.stop_reason), b"")
-            return Account.of_cause(self.chain(shape._ranks[0]), cause)
-        if not self.ended:
+        if self.ended:
+            for rank in shape._ranks:
+                if rank in self.ended:
+                    return self.ended[rank]
+        if self.stop_reason is None:
             return None
-        return next((self.ended[rank] for rank in shape._ranks if rank in self.ended), None)
+        cause = (_actor.STOPPED, encode(self.stop_reason), b"")
+        return Account.of_cause(self.chain(shape._ranks[0]), cause)
 
 
 class Callee:

@@ -165,6 +165,7 @@ class Process:
     def shut_down(self, timeout: float) -> Future[None]:
         def stop_and_close() -> None:
             self.stop_all(timeout)
+            self.root._owned.all_stopped("shutdown_context() was called")
             self.close()
 
         with _lock:

@@ -113,6 +113,26 @@ def test_a_client_can_start_again_after_a_shutdown(tmp_path):
     assert run_program(starts_again, tmp_path).stderr == ""
 
 
+def calls_after_a_shutdown():
+    worker = this_host().spawn_procs().spawn("worker", Worker)
+    shutdown_context().get()
+    print(worker.pid.call_one().exception())
+
+
+def test_a_call_after_a_shutdown_names_it(tmp_path):
+    assert "stopped: shutdown_context()" in run_program(calls_after_a_shutdown, tmp_path).stdout
+
+
+def test_an_owner_remembers_a_stop_that_the_nodes_have_forgotten(proc):
+    first = proc.spawn("first", Worker)
+    first.stop("long ago").get()
+    for _ in range(1100):
+        proc.spawn("later", Worker).stop().get()
+    for future in (first.pid.call(), first.pid.call_one(), *first.pid.stream()):
+        with pytest.raises(SupervisionError, match="stopped: long ago"):
+            future.get()
+
+
 def forks():
     worker = this_host().spawn_procs().spawn("worker", Worker)
     pid = worker.pid.call_one().get()
