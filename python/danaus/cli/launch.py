@@ -49,9 +49,14 @@ def command(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory.")] = None,
 ) -> int:
     """Run your own training script on replicas that are restarted when they fail."""
+    if program[0].startswith("-") and program[0] != "-m":
+        raise UsageError(f"No such option: {program[0]}")
     check_program(program)
     if min_replicas > replicas:
         raise UsageError(f"--min-replicas {min_replicas} is more than --replicas {replicas}")
+    kinds = _kinds(fault)
+    if replicas == 1 and set(kinds) - {"lighthouse"}:
+        raise UsageError("--fault needs --replicas 2 or more: it never takes the last holder")
     if compat:
         install()
     directory = (out or new_directory()).absolute()
@@ -66,7 +71,7 @@ def command(
         min_replicas=min_replicas,
         join_timeout=_duration("join_timeout", join_timeout),
         hang_timeout=_duration("hang_timeout", hang_timeout) if hang_timeout else None,
-        faults=FaultPlan(_kinds(fault), _duration("fault_every", fault_every), max_faults, seed),
+        faults=FaultPlan(kinds, _duration("fault_every", fault_every), max_faults, seed),
     )
     _claim(directory)
     outcome = controller.run(job)

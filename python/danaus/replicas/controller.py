@@ -1,14 +1,13 @@
 """Runs a job from the main thread, and says how it went."""
 
 import signal
-import sys
 from pathlib import Path
 
 from danaus.actor import this_proc
 from danaus.replicas.job import Job, Outcome, Totals
 from danaus.replicas.journal import finite
 from danaus.replicas.orchestrator import Orchestrator
-from danaus.replicas.views import printable, say
+from danaus.replicas.views import complain, say
 from danaus.train.files import write_json
 
 _SUMMARY_FORMAT = 1
@@ -49,9 +48,9 @@ def conclude(out: Path, outcome: Outcome, whole: bool, **summary: object) -> int
     except OSError as error:
         errors.append(f"cannot write {out / 'summary.json'}: {error.strerror}")
     for text in errors:
-        print(f"danaus: {printable(text)}", file=sys.stderr)
+        complain(text)
     if whole and not errors:
         return 0
     if totals.failures and not outcome.signal:
-        print(f"danaus: tracebacks are in {out / 'events.jsonl'}", file=sys.stderr)
+        complain(f"tracebacks are in {out / 'events.jsonl'}")
     return 130 if outcome.signal == signal.SIGINT else 1

@@ -15,6 +15,7 @@ from danaus.replicas.worker import Attendant, Raised, Worker
 
 # How long to look for a better cause than an exception. Only a frozen rank uses it up.
 _INQUEST_SECONDS = 10.0
+_CLEAN_EXIT = "exited with status 0"
 
 
 class Incarnation:
@@ -22,6 +23,9 @@ class Incarnation:
         self.seat = seat
         self.name = f"replica-{seat.replica}.{seat.incarnation}"
         self.pids: list[int] = []
+        self._is_script = job.steps is None
+        self._exited = [asyncio.Event() for _ in range(job.procs)]
+        self._signalled = False
         self._verdict: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
         self._procs = this_host().spawn_procs(
             {"ranks": job.procs},
@@ -58,7 +62,12 @@ class Incarnation:
             self._verdict.set_result(failure)
 
     def notice(self, failure: MeshFailure) -> None:
-        if f"{self.name}." in failure.mesh_name:
+        if f"{self.name}." not in failure.mesh_name:
+            return
+        if self._is_script and failure.cause == _CLEAN_EXIT:
+            for rank in failure.crashed_ranks:
+                self._exited[rank].set()
+        else:
             rank = min(failure.crashed_ranks, default=0)
             trace = failure.traceback or failure.stderr_tail or None
             self.condemn(Failure(failure.cause, rank, trace))
@@ -73,6 +82,21 @@ class Incarnation:
             if pid > 0 and not self._verdict.done():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
+
+    def pass_on(self, number: signal.Signals) -> None:
+        """Signals every rank, and has `wait_for_ranks` give each the time to act on it."""
+        self._signalled |= bool(self.pids) and not self._verdict.done()
+        self.send_signal(number)
+
+    async def wait_for_ranks(self) -> None:
+        """After a signal, one rank may be saving while another has already failed."""
+
+        async def see_off(rank: int) -> None:
+            with contextlib.suppress(SupervisionError):
+                await self._workers.slice(ranks=rank).exit.call_one()
+
+        if self._signalled:
+            await asyncio.gather(*map(see_off, range(self.seat.ranks)))
 
     async def stop(self) -> None:
         await self._procs.stop()
@@ -90,9 +114,19 @@ class Incarnation:
             return working.result()
         return await self.failure()
 
+    async def _call(self, actors: Any, rank: int, endpoint: str, *arguments: object) -> Any:
+        """None if a script's rank has exited well. Any other end brings the verdict."""
+        try:
+            return await getattr(actors.slice(ranks=rank), endpoint).call_one(*arguments)
+        except SupervisionError:
+            await self._exited[rank].wait()
+            return None
+
     async def _on_every_rank(self, endpoint: str, argument: object) -> Any:
-        ranks = (self._workers.slice(ranks=rank) for rank in range(self.seat.ranks))
-        calls = [getattr(rank, endpoint).call_one(argument).as_asyncio() for rank in ranks]
+        calls = [
+            asyncio.create_task(self._call(self._workers, rank, endpoint, argument))
+            for rank in range(self.seat.ranks)
+        ]
         try:
             for call in asyncio.as_completed(calls):
                 if isinstance(result := await call, Raised):
@@ -111,7 +145,9 @@ class Incarnation:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_INQUEST_SECONDS):
                 while True:
-                    answers = (await self._attendants.raised.call()).values()
+                    answers = await asyncio.gather(
+                        *(self._call(self._attendants, r, "raised") for r in range(self.seat.ranks))
+                    )
                     primary = [raised for raised in answers if raised and not raised.secondary]
                     if primary:
                         return min(primary, key=lambda raised: raised.at)

@@ -73,6 +73,6 @@ class Outcome:
     results: dict[int, Any]
     """What `run` returned in rank 0 of each replica that finished."""
     closing: dict[str, Any]
-    """What each of the job's closing methods returned in rank 0."""
+    """What each of the job's closing methods returned in rank 0; None if it raised."""
     errors: tuple[str, ...]
     signal: int | None

@@ -357,7 +357,8 @@ class Orchestrator(Actor):
             status = await self._keeper.status()
             if not status or status["finished"] or self._signal or not self._keeper.pid:
                 continue
-            healthy = {r.number for r in self._replicas if r.healthy}
+            # Or injected faults alone could have a replica given up.
+            healthy = {r.number for r in self._replicas if r.healthy and r.proven}
             if fault := self._injector.choose(healthy & set(status["holders"]), time.time()):
                 self._record.note("fault_injected", kind=fault.kind, replica=fault.replica)
                 if fault.replica is None:
@@ -371,10 +372,15 @@ class Orchestrator(Actor):
         if self._job.steps is None:
             await self._until(lambda: not self._in_state("down", "running"))
         else:
-            await self._until(self._can_close)
-            for method in self._job.closing.get(self._steps_ended or "", ()):
+            while method := await self._next_closing():
                 await self._close_with(method)
         self._over.set()
+
+    async def _next_closing(self) -> str | None:
+        """Asked anew each time: after a rollback, the steps may end in another way."""
+        await self._until(self._can_close)
+        methods = self._job.closing.get(self._steps_ended or "", ())
+        return next((method for method in methods if method not in self._closing), None)
 
     def _can_close(self) -> bool:
         """A whole run waits for replicas that are healing; a stopped one, only for its quorum."""
@@ -384,20 +390,18 @@ class Orchestrator(Actor):
         return bool(self._steps_ended and self._in_state("finished") and not awaited)
 
     async def _close_with(self, method: str) -> None:
-        """Calls it on one finished replica, and on another if that one dies."""
-        while True:
-            await self._until(lambda: self._steps_ended and self._in_state("finished"))
-            replica = self._in_state("finished")[0]
-            known = replica.last_failure
-            with contextlib.suppress(SupervisionError):
-                result = await replica.invoke(method)
-                if isinstance(result, Raised):
-                    self._errors.append(result.failure.cause)
-                    return
-                if not isinstance(result, Failure):
-                    self._closing[method] = result
-                    return
-            await self._until(partial(replica.has_failed_since, known))
+        """Calls it on one finished replica. If that one dies, it is left for another."""
+        replica = self._in_state("finished")[0]
+        known = replica.last_failure
+        with contextlib.suppress(SupervisionError):
+            result = await replica.invoke(method)
+            if isinstance(result, Raised):
+                self._errors.append(result.failure.cause)
+                result = None
+            if not isinstance(result, Failure):
+                self._closing[method] = result
+                return
+        await self._until(partial(replica.has_failed_since, known))
 
 
 def _about(news: Event) -> Event:

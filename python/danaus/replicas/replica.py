@@ -37,6 +37,11 @@ class Replica:
         return self.state == "running" and self.evicted < self.incarnation
 
     @property
+    def proven(self) -> bool:
+        """It has contributed to a commit since it was last evicted."""
+        return self._credited_after == self.evicted
+
+    @property
     def unexplained(self) -> bool:
         """It is out of the quorum, and its supervisor has yet to say why."""
         return self.state in ("running", "finished") and self.evicted >= self.incarnation
@@ -48,7 +53,7 @@ class Replica:
         return self.last_failure is not known
 
     def contributed(self) -> None:
-        if self._credited_after < self.evicted:
+        if not self.proven:
             self._credited_after = self.evicted
             self.first_failure = None
             self.supervisors_in_a_row = 0
@@ -91,7 +96,7 @@ class Replica:
             getattr(self._supervisor, endpoint).call_one(*arguments)
 
     async def invoke(self, method: str) -> Any:
-        return await self._supervisor.invoke.call_one(method)
+        return await self._supervisor.invoke.call_one(self.incarnation, method)
 
     async def kill(self) -> None:
         await self._procs.kill()

@@ -43,6 +43,8 @@ class Supervisor(Actor):
             seat = replace(self._seat, incarnation=self._number)
             self._life = life = Incarnation(self._job, seat, self._events)
             failure = await self._live(life)
+            if failure:
+                await life.wait_for_ranks()
             life.kill()
             if failure is None:
                 return
@@ -77,16 +79,17 @@ class Supervisor(Actor):
         """Signals the procs, and starts no others until `resume`."""
         self._wanted.clear()
         if self._life:
-            self._life.send_signal(with_signal)
+            self._life.pass_on(with_signal)
 
     @endpoint
     async def resume(self) -> None:
         self._wanted.set()
 
     @concurrent_endpoint
-    async def invoke(self, method: str) -> Any:
-        assert self._life is not None
-        return await self._life.invoke(method)
+    async def invoke(self, incarnation: int, method: str) -> Any:
+        if life := self._living(incarnation):
+            return await life.invoke(method)
+        return Failure("it has been restarted")
 
     async def _live(self, life: Incarnation) -> Failure | None:
         running = asyncio.create_task(life.run())

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections import deque
+from typing import TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -57,10 +58,20 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """Prints if it can: a reader that has gone away is no reason to stop training."""
-    encoding = sys.stdout.encoding or "utf-8"
-    with contextlib.suppress(OSError):
-        print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
+    _write_line(sys.stdout, text)
+
+
+def complain(text: str) -> None:
+    _write_line(sys.stderr, f"danaus: {text}")
+
+
+def _write_line(stream: TextIO | None, text: str) -> None:
+    """Writes if it can: a reader that has gone away is no reason to stop training."""
+    if stream is None:
+        return
+    # What the stream's own buffer could not write would fail again at exit, with status 120.
+    with contextlib.suppress(OSError), open(stream.fileno(), "wb", closefd=False) as file:
+        file.write(f"{printable(text)}\n".encode(stream.encoding, "replace"))
 
 
 def _listed(replicas: list[int]) -> str:
@@ -146,5 +157,5 @@ class LiveView:
 
 
 def open_view(job: Job, progress: Progress) -> PlainView | LiveView:
-    on_terminal = sys.stdout.isatty() and not Console().is_dumb_terminal
+    on_terminal = sys.stdout and sys.stdout.isatty() and not Console().is_dumb_terminal
     return LiveView(job, progress) if on_terminal else PlainView(job, progress)

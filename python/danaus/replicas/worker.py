@@ -1,5 +1,6 @@
 """The actors in each of a replica's procs."""
 
+import os
 import socket
 import time
 import traceback
@@ -57,13 +58,18 @@ class Worker(Actor):
     def invoke(self, method: str) -> Any:
         return self._attempt(getattr(self._work, method))
 
+    @endpoint
+    def exit(self) -> None:
+        """Waits its turn behind the work. Ranks that wait for this one in a collective fail."""
+        os._exit(1)
+
     def _attempt(self, work: Callable[[], Any]) -> Any:
         """Gives the result, or Raised."""
         global _raised
         _raised = None
         try:
             return work()
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             at = time.monotonic()
             failure = Failure(describe(error), self._rank, traceback.format_exc())
             _raised = Raised(failure, at, isinstance(error, FencedError))

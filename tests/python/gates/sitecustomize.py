@@ -4,6 +4,7 @@ hold          a trainer that starts waits, before it connects, until the file is
 refuse-R      replica R raises at each start
 raise-R-K-I   rank K of incarnation I of replica R raises in its loop
 pause-S       once S steps are committed, trainers wait until the file is gone
+save          the last save makes the file `saving-R-I`, and waits until this one is gone
 """
 
 import importlib.abc
@@ -11,14 +12,19 @@ import importlib.machinery
 import os
 import sys
 import time
+from pathlib import Path
+
+
+def _path(name):
+    return Path(os.environ["GATES"], name)
 
 
 def _exists(name):
-    return os.path.exists(os.path.join(os.environ["GATES"], name))
+    return _path(name).exists()
 
 
 def _steer(trainer_class):
-    start, forward = trainer_class.__init__, trainer_class._forward
+    start, forward, save = trainer_class.__init__, trainer_class._forward, trainer_class.save
 
     def gated_start(self, settings, seat, report):
         while _exists("hold"):
@@ -35,7 +41,15 @@ def _steer(trainer_class):
             raise ZeroDivisionError("told to fail")
         return forward(self, number)
 
+    def gated_save(self):
+        if _exists("save"):
+            _path(f"saving-{self._seat.replica}-{self._seat.incarnation}").touch()
+        while _exists("save"):
+            time.sleep(0.01)
+        save(self)
+
     trainer_class.__init__, trainer_class._forward = gated_start, gated_forward
+    trainer_class.save = gated_save
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

@@ -53,6 +53,16 @@ def test_nothing_is_left(tmp_path, ending):
         assert "the host agent was lost" in run.output
 
 
+def test_a_closed_pipe_changes_nothing(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    env = {"PYTHONUNBUFFERED": ""}
+    with Run(tmp_path / "run", *FLAGS, stdout=writer, stderr=writer, env=env) as run:
+        os.close(writer)
+        run.finish()
+    assert run.summary["steps"] == 4
+
+
 def test_a_terminal_gets_the_live_view(tmp_path):
     ours, theirs = pty.openpty()
     env = {"TERM": "xterm", "COLUMNS": "100"}

@@ -97,3 +97,33 @@ def test_losing_every_holder_with_no_checkpoint_ends_the_run(tmp_path):
     assert "replica 0, rank 0: " in run.output
     assert "SIGKILL" in run.output.partition("there is no checkpoint")[2]
     run.check_committed_once(in_flight=1)
+
+
+def test_a_kill_in_the_last_save_loses_nothing(tmp_path):
+    (tmp_path / "save").touch()
+    with Run(tmp_path / "run", "--replicas", 2, "--steps", 3, *QUICK, env=gated(tmp_path)) as run:
+        run.until((tmp_path / "saving-0-1").exists)
+        kill(run, 0)
+        (tmp_path / "save").unlink()
+        run.finish()
+    assert [saved["step"] for saved in run.of("checkpoint")] == [3]
+    assert not run.of("rollback")
+    assert sorted(run.summary["weights_sha256"]) == ["0", "1"]
+    assert run.digest
+
+
+def test_a_run_that_goes_back_from_its_last_save_and_is_stopped_is_not_whole(tmp_path):
+    (tmp_path / "save").touch()
+    flags = ("--replicas", 1, "--steps", 5, "--checkpoint-every", 3, *QUICK)
+    with Run(tmp_path / "run", *flags, env=gated(tmp_path)) as run:
+        run.until((tmp_path / "saving-0-1").exists)
+        (tmp_path / "pause-3").touch()
+        kill(run, 0)
+        assert run.wait_for("rollback")["step"] == 3
+        run.interrupt()
+        run.wait_for("stopping")
+        (tmp_path / "pause-3").unlink()
+        (tmp_path / "save").unlink()
+        run.finish(130)
+    assert run.summary["steps"] == 4
+    assert not (run.out / "model").exists()

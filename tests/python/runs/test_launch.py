@@ -86,12 +86,54 @@ def test_a_signal_is_passed_on_and_nothing_is_restarted(tmp_path):
     assert len(run.of("proc_started", role="trainer")) == 1
 
 
+def test_after_ctrl_c_one_rank_can_save_though_the_other_has_failed(tmp_path):
+    source = """
+        import os, pathlib, sys, time
+        import psutil
+
+        folder, rank = pathlib.Path(sys.argv[1]), os.environ["RANK"]
+        try:
+            (folder / f"pid-{rank}").write_text(str(os.getpid()))
+            (folder / f"ready-{rank}").touch()
+            while True:
+                time.sleep(0.01)
+        finally:
+            if rank == "0":
+                while psutil.pid_exists(int((folder / "pid-1").read_text())):
+                    time.sleep(0.01)
+                (folder / "saved").touch()
+    """
+    with launch(tmp_path, source, "--replicas", 1, "--procs", 2, arguments=[tmp_path]) as run:
+        run.wait_for("proc_started", role="trainer")
+        run.until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        run.interrupt()
+        run.finish(130)
+    assert (tmp_path / "saved").exists()
+    assert not run.of("proc_failed")
+
+
+def test_a_rank_may_exit_at_once_with_status_0(tmp_path):
+    source = """
+        import os
+
+        if os.environ["RANK"] == "1" or os.environ["DANAUS_INCARNATION"] == "2":
+            os._exit(0)
+        raise ValueError("only the first time")
+    """
+    with launch(tmp_path, source, "--replicas", 1, "--procs", 2) as run:
+        run.finish()
+    assert [f["cause"] for f in run.of("proc_failed")] == ["ValueError: only the first time"]
+    assert run.summary["finished"] == [0]
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         (("--replicas", 0), "--replicas"),
         (("--min-replicas", 3), "more than --replicas 2"),
         (("--fault", "nan"), "no kind 'nan'"),
+        (("--fault", "kill", "--replicas", 1), "needs --replicas 2"),
+        (("--replcas", 3), "No such option: --replcas"),
         (("--preload", "no_such_module"), "no module 'no_such_module'"),
         (("--fault-every", "soon"), "must be a time"),
         (("missing.py",), "no script missing.py"),
