@@ -28,9 +28,11 @@ def _application(wanted: str | None) -> typer.Typer:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    application = _application(arguments[0] if arguments else None)
     try:
+        application = _application(arguments[0] if arguments else None)
         status = application(arguments or ["--help"], prog_name="danaus", standalone_mode=False)
+    except KeyboardInterrupt:
+        status = 130
     except UsageError as error:
         print(f"danaus: {error}", file=sys.stderr)
         status = 2

@@ -254,10 +254,7 @@ class Orchestrator(Actor):
         self._founded, self._steps_ended = False, None
         self._loss_of_state = loss = f"every holder of the state was lost at step {step}"
         if job.steps is None and (event["reason"] == "left" or self._in_state("finished")):
-            # The script has ended elsewhere, so a replica that is behind would only start it over.
-            for replica in self._in_state("down", "running"):
-                if replica.left != replica.incarnation or not replica.left:
-                    replica.tell("rest", signal.SIGKILL)
+            self._end_latecomers()
             return
         self._losses_there = 1 if step > self._furthest_loss else self._losses_there + 1
         self._furthest_loss = max(step, self._furthest_loss)
@@ -267,6 +264,18 @@ class Orchestrator(Actor):
             self._doom(f"{loss}, and there is no checkpoint")
         elif step > 0 and self._losses_there == _TRIES:
             self._doom(f"{loss}, and {_TRIES} tries have got no further")
+
+    def _end_latecomers(self) -> None:
+        """The script has ended elsewhere, so a replica that is behind would only start it over."""
+        for replica in self._in_state("down", "running"):
+            if replica.left != replica.incarnation or not replica.left:
+                replica.tell("rest", signal.SIGKILL)
+
+    def _end_stranded(self) -> None:
+        """Those that start over while too few are left for a quorum would wait for ever."""
+        too_few = len(self._in_state("down", "running")) < self._job.min_replicas
+        if too_few and self._in_state("finished") and self._loss_of_state and not self._founded:
+            self._end_latecomers()
 
     def _doom(self, error: str) -> None:
         """Ends the run once the causes are in: the Lighthouse sees a death before its account."""
@@ -295,6 +304,7 @@ class Orchestrator(Actor):
         replica.seen_at = time.monotonic()
         for rank, pid in enumerate(news["pids"]):
             self._record.proc("proc_started", "trainer", pid, **_about(news), rank=rank)
+        self._end_stranded()
 
     def _on_replica_failed(self, replica: Replica, news: Event) -> None:
         failure: Failure = news["failure"]
@@ -310,6 +320,7 @@ class Orchestrator(Actor):
         self._record.note("replica_finished", **_about(news))
         if self._job.steps is None:
             self._keeper.order("give_up", replica.number)
+            self._end_stranded()
 
     def _on_replica_resting(self, replica: Replica, news: Event) -> None:
         replica.state = "resting"

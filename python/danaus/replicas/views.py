@@ -84,7 +84,8 @@ def _headline(job: Job, progress: Progress) -> str:
         parts.append(f"loss {progress.loss:.4f}")
     if rate := progress.tokens_per_second:
         parts.append(f"{rate:,.0f} tokens/s")
-    parts.append(f"{progress.states.count('training')}/{job.replicas} replicas")
+    well = sum(state in ("training", "finished") for state in progress.states)
+    parts.append(f"{well}/{job.replicas} replicas")
     return "  ".join(parts)
 
 

@@ -22,8 +22,8 @@ def run(settings: Settings) -> int:
         say(f"Loss on held-out data: {export.eval_loss:.4f}")
         say(f"Model: {settings.model_path}")
         say(f"\nA sample:\n{textwrap.indent(export.sample, '    ')}")
-    elif outcome.signal and _has_checkpoint(settings.out):
-        say(f"To go on: danaus train --resume --out {shlex.quote(str(settings.out))}")
+    elif outcome.signal:
+        _say_how_to_go_on(settings.out)
     return controller.conclude(
         settings.out,
         outcome,
@@ -31,6 +31,12 @@ def run(settings: Settings) -> int:
         eval_loss=export.eval_loss if export else None,
         weights_sha256={str(r): result.digest for r, result in outcome.results.items() if result},
     )
+
+
+def _say_how_to_go_on(out: Path) -> None:
+    checkpoint = checkpoints.newest(out)
+    what = f"To go on from step {checkpoint.step}" if checkpoint else "Nothing is saved. To retry"
+    say(f"{what}: danaus train --resume --out {shlex.quote(str(out))}")
 
 
 def _job(settings: Settings) -> Job:

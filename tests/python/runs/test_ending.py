@@ -53,6 +53,18 @@ def test_nothing_is_left(tmp_path, ending):
         assert "the host agent was lost" in run.output
 
 
+def test_a_second_ctrl_c_ends_a_save_and_says_so(tmp_path):
+    (tmp_path / "save").touch()
+    with Run(tmp_path / "run", *FLAGS, env=gated(tmp_path)) as run:
+        run.until((tmp_path / "saving-0-1").exists)
+        run.interrupt()
+        run.wait_for("stopping")
+        run.interrupt()
+        run.finish(130)
+    assert "Nothing is saved" in run.output
+    assert "Traceback" not in run.output
+
+
 def test_a_closed_pipe_changes_nothing(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

@@ -67,6 +67,23 @@ def test_a_torchft_script_trains_through_kills(tmp_path):
     assert steps == list(range(1, len(steps) + 1))
 
 
+def test_a_replica_that_fails_after_the_last_step_waits_for_no_quorum(tmp_path):
+    source = f"""
+        import os, runpy, sys, time
+
+        runpy.run_path({str(Path(__file__).with_name("torchft_script.py"))!r})
+        while os.environ["REPLICA_GROUP_ID"] == "1":
+            time.sleep(0.01)
+            assert not os.path.exists(os.path.join(sys.argv[1], "fail"))
+    """
+    (tmp_path / "enough").touch()
+    with launch(tmp_path, source, "--compat", "--min-replicas", 2, arguments=[tmp_path]) as run:
+        run.wait_for("replica_finished", replica=0)
+        (tmp_path / "fail").touch()
+        run.finish()
+    assert run.summary["finished"] == [0]
+
+
 def test_a_signal_is_passed_on_and_nothing_is_restarted(tmp_path):
     source = """
         import pathlib, signal, sys, time
