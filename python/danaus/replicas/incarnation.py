@@ -145,7 +145,7 @@ class Incarnation:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_INQUEST_SECONDS):
                 while True:
-                    answers = await asyncio.gather(
+                    answers: list[Raised | None] = await asyncio.gather(
                         *(self._call(self._attendants, r, "raised") for r in range(self.seat.ranks))
                     )
                     primary = [raised for raised in answers if raised and not raised.secondary]

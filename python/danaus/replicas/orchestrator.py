@@ -112,8 +112,7 @@ class Orchestrator(Actor):
             return True
         account = {"cause": failure.cause, "traceback": failure.traceback or None}
         if this_host().agent_pid != self._agent_pid:
-            self._record.proc("proc_failed", "agent", self._agent_pid, **account)
-            self._fail(f"the host agent was lost, and all procs with it: {failure.cause}")
+            self._agent_lost(failure.cause)
         elif self._keeper.name in failure.mesh_name:
             self._record.proc("proc_failed", "lighthouse", failure.pid, **account)
             self._lighthouse_failed(failure)
@@ -170,6 +169,11 @@ class Orchestrator(Actor):
             self._start_supervisor(replica)
         elif needed:
             self._give_up(replica)
+
+    def _agent_lost(self, cause: str) -> None:
+        if not self._over.is_set():
+            self._record.proc("proc_failed", "agent", self._agent_pid, cause=cause, traceback=None)
+            self._fail(f"the host agent was lost, and all procs with it: {cause}")
 
     def _lighthouse_started(self, pid: int) -> None:
         self._record.proc("proc_started", "lighthouse", pid)
@@ -308,6 +312,10 @@ class Orchestrator(Actor):
 
     def _on_replica_failed(self, replica: Replica, news: Event) -> None:
         failure: Failure = news["failure"]
+        # A supervisor can outlive the agent for long enough to be the first with the news.
+        if failure.cause.startswith(f"was lost with its host agent (pid {self._agent_pid})"):
+            self._agent_lost(failure.cause)
+            return
         self._record.proc("proc_failed", "trainer", news["pid"], **_about(news), **vars(failure))
         self._replica_failed(replica, failure)
         if not self._signal and not self._in_state("finished"):

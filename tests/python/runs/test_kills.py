@@ -12,6 +12,8 @@ ALL = [0, 1, 2, 3]
 
 def kill(run, *replicas, rank=0):
     """Kills a rank of each replica at once, and waits until each has been started again."""
+    for replica in replicas:
+        run.wait_for("proc_started", replica=replica, rank=rank)
     last = {r: run.of("proc_started", role="trainer", replica=r, rank=rank)[-1] for r in replicas}
     assert len(run.kill(*(start["pid"] for start in last.values()))) == len(replicas)
     for replica, start in last.items():
@@ -65,7 +67,8 @@ def test_control_procs_are_replaced_and_lost_state_comes_from_a_checkpoint(tmp_p
         run.kill(run.pid("lighthouse"))
         assert "SIGKILL" in run.wait_for("proc_failed", role="lighthouse")["cause"]
         run.wait_for_commit([0, 1])
-        assert len(run.of("proc_started", role="trainer")) == 2
+        run.until(lambda: len(run.of("proc_started", role="trainer")) >= 2)
+        assert not run.of("proc_failed", role="trainer")
 
         run.kill(run.pid("supervisor", replica=1))
         run.wait_for("proc_failed", role="supervisor", replica=1)
