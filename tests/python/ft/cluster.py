@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +83,11 @@ class Cluster:
         }
         self._children, self._events, self._incarnations = [], [], {}
         self.replicas = {}
-        self.address = "127.0.0.1:0"
+        # A bound socket keeps the port from other programs between two Lighthouses.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.address = "{}:{}".format(*self._reservation.getsockname())
         self._start_lighthouse()
         for replica in range(replicas):
             self.start(replica)
@@ -113,7 +118,8 @@ class Cluster:
         """As a supervisor does when it has given up on a silent replica."""
         self.ask("confirm_dead", replica, self._incarnations[replica] + rejoins)
 
-    def replace_lighthouse(self):
+    def replace_lighthouse(self, **options):
+        self._options |= options
         self._lighthouse.kill()
         self._start_lighthouse()
 
@@ -178,8 +184,9 @@ class Cluster:
         for child in self._children:
             child.kill()
             child.pipe.close()
+        self._reservation.close()
 
     def _start_lighthouse(self):
         self._lighthouse = Child(learner.serve_lighthouse, self.address, self._options)
         self._children.append(self._lighthouse)
-        self.address = self._lighthouse.pipe.recv()
+        self._lighthouse.pipe.recv()

@@ -180,6 +180,7 @@ class Learner:
         self.parameters[0].detach().view(torch.uint8)[0, 1] ^= 1
 
     def hang(self):
+        self.tell("hung")
         while True:
             ctypes.PyDLL(None).pause()
 
@@ -204,6 +205,14 @@ class Learner:
         self.tell("held")
         with self.member.busy():
             self.pipe.recv()
+
+    def lift_log_bound(self):
+        donor = self.member._donor
+        self.log_bound, donor._log_bytes = donor._log_bytes, math.inf
+        self.tell("lifted")
+
+    def restore_log_bound(self):
+        self.member._donor._log_bytes = self.log_bound
 
     def count_resources(self):
         self.tell("resources", **resources())

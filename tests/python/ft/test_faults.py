@@ -76,9 +76,11 @@ def test_an_evicted_replica_that_may_not_rejoin_raises(cluster):
 
 
 def test_a_replica_that_hangs_holding_the_gil_does_not_harm_the_other(cluster):
-    run = cluster(DDP, 2, hang_timeout=2)
-    wait_until(lambda: len(run.events("commit")) > 2 or run.evictions(), "the first steps")
+    run = cluster(DDP, 2)
+    wait_until(lambda: len(run.events("commit")) > 2, "the first steps")
     run[1].order("hang")
+    run[1].wait_for("hung")
+    run.replace_lighthouse(hang_timeout=2)
     wait_until(run.evictions, "the eviction")
     run.kill(1)
     if run.evictions()[0] == (0, "hang"):

@@ -8,8 +8,8 @@ from ft.learner import Job, descriptors
 from waiting import wait_until
 
 DDP = Job()
-# About 9 MB of shared state: many chunks.
-WIDE = Job(width=600)
+# About 9 MB of shared state: many chunks. The pause keeps a log with no bound short.
+WIDE = Job(width=600, member={"log_bytes": 1 << 40}, pause=0.05)
 
 
 def held_joiner(run, replica, job):
@@ -61,7 +61,13 @@ def test_past_the_logs_bound_a_joiner_heals_at_a_boundary(cluster):
     job = replace(DDP, member={"log_bytes": 1})
     run = cluster(job, 2)
     run.commit_by(0, 1)
+    # Otherwise the joiner would have to fetch its snapshot within a step.
+    for donor in run[0], run[1]:
+        donor.order("lift_log_bound")
+        donor.wait_for("lifted")
     joiner = held_joiner(run, 2, job)
+    for donor in run[0], run[1]:
+        donor.order("restore_log_bound")
     for _ in range(4):
         run.commit_by(0, 1)
     wait_until(lambda: not run[0].resources()["regions"], "the donor to let go")

@@ -37,12 +37,6 @@ class Run:
     def together(self, *calls):
         return [future.result(PATIENCE) for future in [self.submit(call) for call in calls]]
 
-    def admit(self, joiner, donor):
-        """Has `donor` reject steps until `joiner` has a place; gives the future of its begin."""
-        begun = self.submit(joiner.begin)
-        wait_until(lambda: len(donor.vote(reject=True).step.replicas) > 1, "the joiner's place")
-        return begun
-
 
 @pytest.fixture
 def start():
@@ -154,10 +148,11 @@ def test_a_donor_that_cannot_save_fails_the_joiner_and_goes_on(start, caplog):
     donor = run.member(0, state)
     donor.begin()
     state["lock"] = threading.Lock()
-    begun = run.admit(run.member(1, {}), donor)
-    assert donor.vote().outcome is Outcome.REDO
+    begun = run.submit(run.member(1, {}).begin)
+    wait_until(lambda: donor.vote(reject=True) and begun.done(), "the joiner's failure")
     with pytest.raises(PeerError, match="cannot heal"):
         begun.result(PATIENCE)
+    wait_until(lambda: donor.vote(reject=True).step.replicas == (0,), "the joiner to leave")
     assert donor.vote().commit
     assert "cannot be sent" in caplog.text
 
