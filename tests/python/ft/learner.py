@@ -13,9 +13,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from danaus.ft._state import Parcel
 from danaus.ft.deferred import DataParallel
 from danaus.ft.member import Member
 from danaus.ft.rounds import DiLoCo, LocalSGD
+from waiting import wait_until
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,13 @@ class Learner:
         self.tell("held")
         with self.member.busy():
             self.pipe.recv()
+
+    def hold_until_asked(self):
+        """Stays where it is until a joiner has asked it for the state after this step."""
+        self.tell("held")
+        key = Parcel.LOCAL.key(self.member.step + 1)
+        with self.member.busy():
+            wait_until(lambda: self.member._donor._outlet.wanted(key), "a joiner's request")
 
     def lift_log_bound(self):
         donor = self.member._donor

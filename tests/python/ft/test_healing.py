@@ -37,23 +37,18 @@ def test_the_others_go_on_while_a_joiner_heals_from_all_of_them(cluster):
 
 
 def test_replay_goes_on_when_a_donor_dies(cluster):
-    run = cluster(DDP, 1)
-
-    def healed_with_one_snapshot():
-        """It takes two if the survivor was past the snapshot's step when it heard of the joiner."""
-        run.start(1)
-        run.commit_by(0, 1)
-        joiner = held_joiner(run, 2, DDP)
-        run.commit_by(0, 1)
-        run.kill(1)
-        run.commit_by(0)
-        joiner.order("go on")
-        run.commit_by(0, 2)
-        loads = len(joiner.events("loaded"))
-        run.kill(2)
-        return loads == 1
-
-    wait_until(healed_with_one_snapshot, "a heal that needs no second snapshot")
+    run = cluster(DDP, 2)
+    run.commit_by(0, 1)
+    # A survivor that heard of the joiner only after the snapshot's step would have no log.
+    run[0].order("hold_until_asked")
+    run[0].wait_for("held")
+    joiner = held_joiner(run, 2, DDP)
+    run.commit_by(0, 1)
+    run.kill(1)
+    run.commit_by(0)
+    joiner.order("go on")
+    run.commit_by(0, 2)
+    assert len(joiner.events("loaded")) == 1
     run.finish_like_plain_pytorch()
 
 
