@@ -14,7 +14,7 @@ setup:
 	@scripts/setup
 
 demo: setup
-	danaus train --replicas 4 --steps 300 --fault kill --fault-every 4s
+	danaus train --replicas 4 --steps 300 --fault kill --fault-every 1s --max-faults 20
 
 test: test-c-plain test-c-asan test-c-tsan test-python
 

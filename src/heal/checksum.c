@@ -1,37 +1,35 @@
 #include "heal/checksum.h"
 
+#include <openssl/err.h>
+#include <openssl/evp.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "base/random.h"
+enum { NONCE_BYTES = 12, LARGEST_UPDATE = 1 << 30 };
 
-/* Enough independent chains to keep the multiplier busy. */
-enum { LANES = 8, BLOCK = LANES * sizeof(uint64_t) };
-
-/* One-to-one in the lane and in the word, so a single difference can never cancel. The shift
- * spreads the top bit, which a product alone would leave for the next word to undo. */
-static inline void absorb(uint64_t lanes[LANES], const unsigned char *block) {
-    for (size_t i = 0; i < LANES; i++) {
-        uint64_t word;
-        memcpy(&word, block + i * sizeof word, sizeof word);
-        word ^= lanes[i];
-        word = (word ^ (word >> 29)) * UINT64_C(0x9e3779b97f4a7c15);
-        lanes[i] = word << 31 | word >> 33;
-    }
-}
-
+/* GMAC, which is several times as fast as OpenSSL's digests. Its key is no secret. */
 uint64_t dn_checksum(uint64_t seed, const void *data, size_t size) {
-    uint64_t lanes[LANES] = {1, 2, 3, 4, 5, 6, 7, 8};
-    const unsigned char *next = data;
-    size_t left = size;
-    for (; left >= BLOCK; left -= BLOCK, next += BLOCK)
-        absorb(lanes, next);
-    if (left) {
-        unsigned char padded[BLOCK] = {0};
-        memcpy(padded, next, left);
-        absorb(lanes, padded);
+    static const unsigned char key[16] = {0};
+    unsigned char nonce[NONCE_BYTES] = {0};
+    memcpy(nonce, &seed, sizeof seed);
+    EVP_CIPHER_CTX *context = EVP_CIPHER_CTX_new();
+    bool ok = context && EVP_EncryptInit_ex(context, EVP_aes_128_gcm(), NULL, key, nonce);
+    int length = 0;
+    for (size_t done = 0; ok && done < size; done += LARGEST_UPDATE) {
+        int part = size - done < LARGEST_UPDATE ? (int)(size - done) : LARGEST_UPDATE;
+        ok = EVP_EncryptUpdate(context, NULL, &length, (const unsigned char *)data + done, part);
     }
-    uint64_t sum = dn_mix(seed) + size;
-    for (size_t i = 0; i < LANES; i++)
-        sum = dn_mix(sum ^ lanes[i]);
+    uint64_t sum = 0;
+    ok = ok && EVP_EncryptFinal_ex(context, nonce, &length) &&
+         EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_AEAD_GET_TAG, sizeof sum, &sum) > 0;
+    EVP_CIPHER_CTX_free(context);
+    if (!ok) {
+        /* Out of memory, or a broken OpenSSL. No value would be safe to return. */
+        (void)fputs("danaus: OpenSSL cannot compute a checksum\n", stderr);
+        ERR_print_errors_fp(stderr);
+        abort();
+    }
     return sum;
 }
