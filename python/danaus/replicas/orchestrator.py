@@ -31,6 +31,7 @@ from danaus.replicas.worker import Raised
 _TICK_SECONDS = 0.25
 _SCRIPT_GRACE_SECONDS = 30.0
 _STALL_SECONDS = 30.0
+_CLEAN_UP_SECONDS = 300.0
 _LEAST_START_SECONDS = 300.0
 _TRIES = len(BACK_OFF)
 _EVICTIONS = {
@@ -225,7 +226,17 @@ class Orchestrator(Actor):
         replica.evicted = max(replica.evicted, incarnation)
         if event["reason"] == "left":
             replica.left = incarnation
+        if self._job.steps is None and event["reason"] in ("left", "died"):
+            self._background(self._bound_clean_up(replica, incarnation, event["step"]))
         self._end_incarnation(event)
+
+    async def _bound_clean_up(self, replica: Replica, incarnation: int, step: int) -> None:
+        """A script may hang on its way out. Once the training is over, it may take its time."""
+        limit = self._job.hang_timeout or _CLEAN_UP_SECONDS
+        await asyncio.sleep(limit)
+        await self._until(lambda: self._founded and self._record.progress.step > step)
+        if replica.state == "running":
+            replica.tell("evict", incarnation, f"it left the run, and had not ended in {limit:g} s")
 
     def _on_stalled(self, event: Event) -> None:
         """To kill the last holder is to lose steps, so it gets more time than any other."""

@@ -84,6 +84,19 @@ def test_a_replica_that_fails_after_the_last_step_waits_for_no_quorum(tmp_path):
     assert run.summary["finished"] == [0]
 
 
+@pytest.mark.slow
+def test_replicas_whose_clean_up_hangs_are_replaced(tmp_path):
+    script = Path(__file__).with_name("torchft_script.py")
+    flags = ("--compat", "--replicas", 3, *PATIENT, "--hang-timeout", "4s", script, tmp_path)
+    with Run(tmp_path / "run", *flags, command="launch") as run:
+        run.wait_for_commit([0, 1, 2])
+        for replica in (1, 2):
+            (tmp_path / f"stick-{replica}-1").touch()
+        for replica in (1, 2):
+            run.wait_for("proc_started", replica=replica, incarnation=2)
+        run.wait_for_commit([0, 1, 2])
+
+
 def test_a_signal_is_passed_on_and_nothing_is_restarted(tmp_path):
     source = """
         import pathlib, signal, sys, time
