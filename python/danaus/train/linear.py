@@ -1,6 +1,7 @@
 """Linear layers on oneDNN, for AMD processors, where torch's default BLAS leaves AVX-512 unused."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,12 @@ class _Product(torch.autograd.Function):
         return _multiply(gradient, weight.T), of_weight
 
 
+_product: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _Product.apply
+
+
 class _Linear(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = _Product.apply(input, self.weight)
-        return output
+        return _product(input, self.weight)
 
 
 @functools.cache
