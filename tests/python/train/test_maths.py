@@ -16,15 +16,6 @@ from danaus.train.ranks import Ranks
 from train import crew
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """OpenMP's threads spin while they wait for each other, which a busy machine makes slow."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 class Plain:
     """The model, the data and one replica's optimizer."""
 
