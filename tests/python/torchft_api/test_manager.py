@@ -236,7 +236,9 @@ def test_an_error_that_spoils_every_step_is_logged_once(make_job, caplog):
         manager.start_quorum()
         manager.report_error(OSError("no data"))
         assert not manager.should_commit()
-    assert caplog.messages == ["step 0 cannot commit: OSError: no data"]
+    (message,) = caplog.messages
+    # It has a prefix once this process has used actors.
+    assert message.endswith("step 0 cannot commit: OSError: no data")
 
 
 def test_misuse_is_named(make_job, monkeypatch):
