@@ -17,7 +17,7 @@ from danaus.launch.script import Script
 from danaus.replicas import controller, faults
 from danaus.replicas.job import FaultPlan, Job
 from danaus.replicas.views import say
-from danaus.train.preparation import new_directory
+from danaus.train.preparation import check_name, new_directory
 from danaus.train.settings import seconds
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
@@ -117,6 +117,7 @@ def _environment(procs: int) -> dict[str, str]:
 
 
 def _claim(directory: Path) -> None:
+    check_name(directory)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         (directory / "events.jsonl").touch(exist_ok=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 import typing
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ def prepared(out: Path | None, **given: Any) -> Iterator[Settings]:
         given = _with_recorded(given, record["flags"])
     settings = Settings.of(out or new_directory(), **given)
     settings.check()
+    check_name(settings.out)
     memory.check_fit(settings)
     with contextlib.ExitStack() as held:
         try:
@@ -49,6 +51,13 @@ def prepared(out: Path | None, **given: Any) -> Iterator[Settings]:
         except OSError as error:
             raise UsageError(f"--out {settings.out}: {error.strerror}") from None
         yield settings
+
+
+def check_name(out: Path) -> None:
+    try:
+        str(out).encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"--out {os.fsencode(out)!r} is not a path in UTF-8") from None
 
 
 def new_directory() -> Path:
@@ -132,6 +141,10 @@ def _fill_directory(
         _check_checkpoint(settings)
     elif any((out / name).exists() for name in _SIGNS_OF_A_RUN):
         raise UsageError(f"--out {out} holds a run: add --resume to go on with it")
+    elif settings.tokens_path.exists():
+        raise UsageError(
+            f"--out {out} has a file that the run would replace: {settings.tokens_path}"
+        )
     if record and _holds(settings.tokens_path, record["tokens"]):
         digest = record["tokens"]
     else:

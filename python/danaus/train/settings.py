@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from danaus._collective import MAX_MEMBERS
 from danaus.errors import UsageError
 from danaus.replicas import faults
 from danaus.train.presets import PRESETS, Preset
@@ -14,7 +15,7 @@ from danaus.train.presets import PRESETS, Preset
 SYNCS = ("ddp", "diloco", "localsgd")
 
 _RANGES = {
-    "replicas": (1, 1024),
+    "replicas": (1, MAX_MEMBERS),
     "procs": (1, 1024),
     "steps": (1, 10**12),
     "batch_size": (1, 2**20),

@@ -41,6 +41,8 @@ def train(tmp_path, monkeypatch, capsys):
     ("arguments", "words"),
     [
         ("--replicas 0", "--replicas must be from 1"),
+        ("--replicas 65", "--replicas must be from 1 to 64"),
+        ("--out x\udcff", "not a path in UTF-8"),
         ("--replicas two", "--replicas"),
         ("--procs 0", "--procs must be from 1"),
         ("--steps -1", "--steps must be from 1"),
@@ -110,6 +112,13 @@ def test_fault_kinds_are_joined(train):
 def test_a_run_is_not_overwritten(train):
     train("--data text.txt --out run")
     assert "add --resume" in train("--data text.txt --out run")
+
+
+def test_a_users_own_file_is_not_overwritten(train, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/tokens.bin").write_text("mine")
+    assert "would replace" in train("--data text.txt --out .")
+    assert (tmp_path / "data/tokens.bin").read_text() == "mine"
 
 
 def test_a_directory_in_use_is_refused(train, tmp_path):
