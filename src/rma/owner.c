@@ -271,7 +271,8 @@ danaus_status dn_rma_publish(dn_rma_owner *owner, uint64_t key, dn_rma_region re
 
 void dn_rma_advance(dn_rma_owner *owner, uint64_t key) {
     pthread_mutex_lock(&owner->mutex);
-    bool holds = key > owner->floor && owner->entry_count;
+    /* A wake-up can cost the caller its processor, and a reader's next word brings a sweep. */
+    bool holds = key > owner->floor && owner->entry_count && lowest_pin(owner) == DN_RMA_NO_PIN;
     owner->floor = DN_MAX(owner->floor, key);
     answer_all(owner);
     pthread_mutex_unlock(&owner->mutex);

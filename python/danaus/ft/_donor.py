@@ -87,8 +87,11 @@ class Donor:
             while self._copies:
                 self._copies.pop().result()
 
-    def record(self, commits: int, result: Sequence[torch.Tensor]) -> None:
-        """Keeps the result of the commit that leads to `commits`, if a joiner will replay it."""
+    def record(self, commits: int, result: Sequence[torch.Tensor], awaited: bool) -> None:
+        """Keeps the result of the commit that leads to `commits`, if a joiner will replay it.
+
+        One that is `awaited` is published at once, since the next step waits for that joiner.
+        """
         key, pin = Parcel.RESULT.key(commits), self._outlet.lowest_pin
         while self._logged and (pin is None or self._logged[0][0] < pin):
             self._logged.popleft()
@@ -100,7 +103,10 @@ class Donor:
         while len(self._logged) > 1 and sum(size for _, size in self._logged) > self._log_bytes:
             self._outlet.drop_readers(self._logged.popleft()[0])
         with self._timed(), self._sparing_the_loop(key):
-            self._publish_later(key, self._stage(result))
+            if awaited:
+                self._outlet.publish(key, [bytes_of(tensor) for tensor in result])
+            else:
+                self._publish_later(key, self._stage(result))
 
     def close(self) -> None:
         self.retract()

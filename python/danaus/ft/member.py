@@ -551,7 +551,8 @@ class Member:
         self._donor.retract()
         # The last result may have another form, and a joiner can as well fetch the final state.
         if self._replay and not voted.last:
-            self._donor.record(after.commits, self._replay.result(voted.commits))
+            admits = not all(peer.holder for peer in after.members)
+            self._donor.record(after.commits, self._replay.result(voted.commits), admits)
         return Commit(
             step=after.step,
             number=after.commits,
