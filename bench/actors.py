@@ -66,6 +66,8 @@ MEASURES = [
 FLOORS = {
     "socket_round_trip": "Floor: a round trip between two C processes, by socket",
     "polling_round_trip": "Floor: the same, polling shared memory",
+    "polling_16_procs": "Floor: a round of 16 C processes that only poll a counter",
+    "polling_160_procs": "Floor: the same, of 160",
     "call": "Floor: a call through Danaus's C API",
     "memcpy_64_mib": "Floor: `memcpy` of 64 MiB",
 }

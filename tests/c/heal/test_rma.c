@@ -78,6 +78,8 @@ static void only_a_pin_keeps_a_region_behind_its_owner(void **state) {
     publish_bytes(both.owner, 1, "a", 1);
     publish_bytes(both.owner, 2, "b", 1);
     dn_rma_advance(both.owner, 10);
+    /* While there is a pin, it is the reader's next word that frees regions. */
+    assert_int_equal(both.reader->transport->pin(both.reader, 2), DANAUS_OK);
     await_descriptors(idle + 1);
     assert_int_equal(open_region(both.reader, 1), DANAUS_ENOTFOUND);
     assert_int_equal(open_region(both.reader, 2), DANAUS_OK);
