@@ -39,7 +39,8 @@ const char *dn_rma_owner_address(const dn_rma_owner *owner);
 
 /* Seals the region and takes it, also on failure. A key is published once. */
 danaus_status dn_rma_publish(dn_rma_owner *owner, uint64_t key, dn_rma_region region);
-/* Refuses from now on the keys below `key` that are not published, and frees those not pinned. */
+/* Refuses from now on the keys below `key` that are not published, and frees those not pinned:
+ * at once, or while a reader has a pin, at the next word from a reader. */
 void dn_rma_advance(dn_rma_owner *owner, uint64_t key);
 /* Whether a reader waits for `key`. */
 bool dn_rma_wanted(dn_rma_owner *owner, uint64_t key);
