@@ -1,29 +1,31 @@
 """What `--exact` costs, and what `--quantize` saves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import training
 from danaus.train.presets import PRESETS
-from report import Row, medians, show
+from report import Row, show
 
 DILOCO_STEPS = 300
-
-
-def _speed(*flags: object) -> Callable[[], float]:
-    def measure() -> float:
-        with training.danaus(*flags) as run:
-            return training.tokens_a_second(run.steady(5, settle=2))
-
-    return measure
+TURNS = 20
 
 
 def _cost_of_exact(microbatches: int) -> Row:
+    """The machine drifts by more than the target, so two live runs take short turns."""
     batch_size = PRESETS["tiny"].batch_size * microbatches // training.REPLICAS
-    sides = {
-        "exact": _speed("--exact", "--microbatches", microbatches),
-        "default": _speed("--batch-size", batch_size),
-    }
-    speed = medians(sides, turns=2)
+    stretches: dict[str, list[list[training.Commit]]] = {"exact": [], "default": []}
+    with (
+        training.danaus("--exact", "--microbatches", microbatches) as exact,
+        training.danaus("--batch-size", batch_size) as default,
+    ):
+        exact.settle()
+        default.settle()
+        for _ in range(TURNS):
+            with default.paused():
+                stretches["exact"].append(exact.steady(1, settle=1))
+            with exact.paused():
+                stretches["default"].append(default.steady(1, settle=1))
+    speed = {side: training.tokens_a_second(*turns) for side, turns in stretches.items()}
     cost = 1 - speed["exact"] / speed["default"]
     return Row(
         f"Cost of `--exact` at the same global batch, {microbatches} microbatches on 4 replicas",

@@ -87,6 +87,19 @@ class Run:
         time.sleep(seconds)
         return [first, *self.wait(lambda: self.commits(first.t))]
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops all of the run's processes, so that another run has the machine."""
+        root = psutil.Process(self.process.pid)
+        family = [root, *root.children(recursive=True)]
+        for member in family:
+            member.suspend()
+        try:
+            yield
+        finally:
+            for member in reversed(family):
+                member.resume()
+
     def pids(self, role: str) -> dict[int | None, int]:
         """The newest process of each replica, unless it was killed."""
         started = self.events("proc_started")
