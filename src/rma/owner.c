@@ -185,6 +185,8 @@ static void *serve(void *context) {
         accepting = !watched[LISTENER].revents || accept_reader(owner);
         sweep(owner);
     }
+    /* Any sooner, and a last request would be refused as too old instead of hung up on. */
+    owner->floor = UINT64_MAX;
     sweep(owner);
     close(owner->listener);
     pthread_mutex_unlock(&owner->mutex);
@@ -228,7 +230,6 @@ void dn_rma_owner_stop(dn_rma_owner *owner) {
     pthread_mutex_lock(&owner->mutex);
     bool first = !owner->stopped;
     owner->stopped = true;
-    owner->floor = UINT64_MAX;
     pthread_cond_broadcast(&owner->requested);
     pthread_mutex_unlock(&owner->mutex);
     if (first) {
