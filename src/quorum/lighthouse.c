@@ -133,6 +133,14 @@ static dn_replica *seat(dn_lighthouse *lighthouse, dn_caller *caller, const dn_h
         }
         number = (uint32_t)found - 1;
         incarnation = lighthouse->slots[number].incarnation;
+        /* A sibling that was never welcomed may have taken the token to a new seat. */
+        if (hello->run_id &&
+            (number != hello->given_slot || incarnation != hello->given_incarnation)) {
+            dn_refuse(
+                lighthouse, caller, DANAUS_EFENCED,
+                dn_strdup("this replica was evicted, and another of its ranks has started afresh"));
+            return NULL;
+        }
     }
     const dn_slot *slot = dn_slot_at(lighthouse, number);
     if (incarnation > slot->incarnation)

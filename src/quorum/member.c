@@ -66,6 +66,8 @@ void dn_member_connect(dn_member *member) {
     member->hello.term = member->welcome.term;
     member->hello.epoch = member->plan.epoch;
     member->hello.commits = member->plan.commits;
+    member->hello.given_slot = member->welcome.slot;
+    member->hello.given_incarnation = member->welcome.incarnation;
     say(member, DN_SAY_HELLO);
     say(member, DN_SAY_HEARTBEAT);
     if (member->entered)

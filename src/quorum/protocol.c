@@ -18,6 +18,8 @@ void dn_code_hello(dn_codec *codec, dn_hello *hello) {
     dn_code_u64(codec, &hello->term);
     dn_code_u64(codec, &hello->epoch);
     dn_code_u64(codec, &hello->commits);
+    dn_code_u32(codec, &hello->given_slot);
+    dn_code_u64(codec, &hello->given_incarnation);
     dn_codec_require(codec, hello->slot < DN_MAX_REPLICAS || hello->slot == DN_ANY_SLOT);
     dn_codec_require(codec, hello->rank < hello->ranks && hello->ranks <= DN_MAX_RANKS);
     dn_codec_require(codec, hello->incarnation > 0);
@@ -82,6 +84,7 @@ void dn_code_welcome(dn_codec *codec, dn_welcome *welcome) {
     dn_code_u64(codec, &welcome->run_id);
     dn_code_u64(codec, &welcome->term);
     dn_code_u32(codec, &welcome->slot);
+    dn_code_u64(codec, &welcome->incarnation);
     dn_code_u64(codec, &welcome->heartbeat_ns);
     dn_code_bool(codec, &welcome->founding);
     dn_codec_require(codec, welcome->slot < DN_MAX_REPLICAS && welcome->heartbeat_ns > 0);

@@ -48,6 +48,8 @@ typedef struct dn_hello {
     uint64_t term;
     uint64_t epoch;
     uint64_t commits;
+    uint32_t given_slot;
+    uint64_t given_incarnation;
 } dn_hello;
 
 /* How microbatches are dealt. */
@@ -94,6 +96,7 @@ typedef struct dn_welcome {
     uint64_t run_id;
     uint64_t term;
     uint32_t slot;
+    uint64_t incarnation;
     uint64_t heartbeat_ns;
     bool founding;
 } dn_welcome;

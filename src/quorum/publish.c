@@ -50,6 +50,7 @@ static void write_welcome(const dn_lighthouse *lighthouse, dn_replica *replica, 
         .run_id = lighthouse->run_id,
         .term = lighthouse->term,
         .slot = replica->slot,
+        .incarnation = lighthouse->slots[replica->slot].incarnation,
         .heartbeat_ns = dn_lighthouse_period_ns(lighthouse),
         .founding = replica->founding,
     };

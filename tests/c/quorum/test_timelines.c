@@ -263,6 +263,39 @@ static void a_member_that_talks_nonsense_harms_only_itself(void **state) {
     }
 }
 
+static void ask_for_any_slot(scene *s, size_t who, uint64_t token, uint32_t rank) {
+    dn_member *member = &s->seats[who].member;
+    dn_member_init(
+        member,
+        &(dn_hello){
+            .slot = DN_ANY_SLOT, .incarnation = token, .rank = rank, .ranks = 2, .nonce = 1});
+    dn_member_connect(member);
+    s->count = DN_MAX(s->count, who + 1);
+}
+
+static void an_evicted_rank_cannot_follow_its_sibling_to_a_new_slot(void **state) {
+    (void)state;
+    scene *s = open_scene(0, 2);
+    ask_for_any_slot(s, 0, 7, 0);
+    ask_for_any_slot(s, 1, 7, 1);
+    exchange(s);
+    assert_true(s->seats[0].member.welcomed);
+    dn_lighthouse_disconnect(s->lighthouse, &s->seats[0].caller);
+    dn_lighthouse_disconnect(s->lighthouse, &s->seats[1].caller);
+    dn_member_disconnect(&s->seats[0].member);
+    ask_for_any_slot(s, 2, 8, 0);
+    exchange(s);
+    /* The sibling's welcome was lost, so it starts afresh. */
+    dn_member_fini(&s->seats[1].member);
+    ask_for_any_slot(s, 1, 7, 1);
+    exchange(s);
+    assert_int_equal(fenced(s), 0);
+    dn_member_connect(&s->seats[0].member);
+    exchange(s);
+    assert_int_equal(fenced(s), 1);
+    close_scene(s);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_hang_limit_follows_step_times_and_spares_who_waits),
@@ -271,6 +304,7 @@ int main(void) {
         cmocka_unit_test(when_all_wait_an_abort_finds_who_is_stuck),
         cmocka_unit_test(silence_evicts_only_while_another_holder_answers),
         cmocka_unit_test(a_lighthouse_with_an_old_state_file_is_not_followed),
+        cmocka_unit_test(an_evicted_rank_cannot_follow_its_sibling_to_a_new_slot),
         cmocka_unit_test(a_member_of_another_version_is_told_so),
         cmocka_unit_test(a_member_that_talks_nonsense_harms_only_itself),
     };
