@@ -5,11 +5,13 @@ refuse-R      replica R raises at each start
 raise-R-K-I   rank K of incarnation I of replica R raises in its loop
 pause-S       once S steps are committed, trainers wait until the file is gone
 save          the last save makes the file `saving-R-I`, and waits until this one is gone
+exception     SIGALRM raises in the main thread of a process that started while the file was there
 """
 
 import importlib.abc
 import importlib.machinery
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -67,4 +69,10 @@ class _Finder(importlib.abc.MetaPathFinder):
         return spec
 
 
+def _raise(*_):
+    raise ZeroDivisionError("told to fail")
+
+
 sys.meta_path.insert(0, _Finder())
+if _exists("exception"):
+    signal.signal(signal.SIGALRM, _raise)

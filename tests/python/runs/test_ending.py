@@ -21,10 +21,12 @@ def belongings(family):
     return sockets, mapped
 
 
-@pytest.mark.parametrize("ending", ["return", "SIGTERM", "SIGKILL", "agent"])
+@pytest.mark.parametrize("ending", ["return", "exception", "SIGTERM", "SIGKILL", "agent"])
 def test_nothing_is_left(tmp_path, ending):
     gate = tmp_path / "pause-2"
     gate.touch()
+    if ending == "exception":
+        (tmp_path / "exception").touch()
     with Run(tmp_path / "run", *FLAGS, env=gated(tmp_path)) as run:
         run.wait_for("commit", step=2)
         run.until(lambda: len(run.of("proc_started")) == 7)
@@ -34,6 +36,8 @@ def test_nothing_is_left(tmp_path, ending):
         assert {e["pid"] for e in run.of("proc_started")[1:]} <= {p.pid for p in family}
         if ending == "agent":
             run.kill(run.pid("agent"))
+        elif ending == "exception":
+            run.process.send_signal(signal.SIGALRM)
         elif ending == "SIGKILL":
             run.process.kill()
         else:
@@ -51,6 +55,8 @@ def test_nothing_is_left(tmp_path, ending):
     assert not any(map(os.path.exists, mapped))
     if ending == "agent":
         assert "the host agent was lost" in run.output
+    if ending == "exception":
+        assert "ZeroDivisionError: told to fail" in run.output
 
 
 def test_a_second_ctrl_c_ends_a_save_and_says_so(tmp_path):
