@@ -118,6 +118,8 @@ typedef struct danaus_node_options {
      * danaus_host_stop. Runs on the node's thread with no lock held, and must not block. */
     void (*on_proc_stop)(void *context, uint64_t proc);
     void *context;
+    uint64_t gateway;         /* with `id`: see network.h; the default is the controller */
+    uint64_t host_timeout_ns; /* a gateway gives up a host that is silent for so long; 30 s */
 } danaus_node_options;
 
 /* Makes the id and the listener of a node to come, which can be sent to from now on. Hand both to
@@ -127,7 +129,7 @@ DANAUS_API danaus_status danaus_node_reserve(uint64_t *id, int *listener);
 /* Starts a node and its thread. `options` may be NULL. */
 DANAUS_API danaus_status danaus_node_open(const danaus_node_options *options, danaus_node **node);
 
-/* Replaces the two sizes and the three timeouts with those of `options` that are not zero. */
+/* Replaces the two sizes and the timeouts with those of `options` that are not zero. */
 DANAUS_API void danaus_node_configure(danaus_node *node, const danaus_node_options *options);
 
 /* Waits until what was sent has left, and disconnects. Waits end with DANAUS_ECLOSED, and handles

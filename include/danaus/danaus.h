@@ -6,6 +6,7 @@
 #include "danaus/base.h"
 #include "danaus/host.h"
 #include "danaus/mesh.h"
+#include "danaus/network.h"
 #include "danaus/program.h"
 
 #endif /* DANAUS_DANAUS_H */

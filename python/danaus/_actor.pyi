@@ -25,6 +25,7 @@ READY: int
 STOPPED: int
 FAILED: int
 DIED: int
+UNREACHABLE: int
 # Bits of a reply's tag.
 REPLY_ERROR: int
 REPLY_UNRANKED: int
@@ -62,7 +63,7 @@ def fail_at_exit() -> None:
 @final
 class Node:
     def __new__(
-        cls, name: str, id: int = 0, listener: int = -1, controller: int = 0, /
+        cls, name: str, id: int = 0, listener: int = -1, controller: int = 0, gateway: int = 0, /
     ) -> Node: ...
     @property
     def id(self) -> int: ...
@@ -79,6 +80,7 @@ class Node:
         delivery_timeout: float,
         stop_timeout: float,
         exit_timeout: float,
+        host_timeout: float = ...,
     ) -> None: ...
     def close(self, timeout: float, /) -> None:
         """Kills the procs that are left, and disconnects."""
@@ -88,6 +90,42 @@ class Node:
     def adopt(self, owner: Port, proc: int, mesh: int, rank: int, /) -> None: ...
     def proc_ended(self, proc: int, cause: Cause, /) -> None: ...
     def inspect(self, node: int, /) -> Call: ...
+    # include/danaus/network.h
+    @property
+    def gateway(self) -> int: ...
+    def reserve(self) -> tuple[int, int]:
+        """The id and the listener of a proc to come on this machine."""
+
+    def listen(
+        self,
+        address: str,
+        advertised: str | None = None,
+        fd: int = -1,
+        key_file: str | None = None,
+        trust_all: bool = False,
+    ) -> str:
+        """Gives the HOST:PORT that others dial."""
+
+    def new_host(self) -> int: ...
+    def locate(
+        self,
+        host: int,
+        address: str,
+        timeout: float,
+        key_file: str | None = None,
+        trust_all: bool = False,
+    ) -> int:
+        """One attempt, which blocks. Gives the id of the node that listens there."""
+
+    def abandon_host(self, host: int, reason: str, /) -> None: ...
+    def proc_id(self, host: int, /) -> int: ...
+    def claim(self, proc: int, /) -> int:
+        """Gives the listener."""
+
+    def watch(self, node: int, /) -> Call: ...
+    def traffic(self) -> dict[str, int]:
+        """The fields of danaus_traffic."""
+
     def start_proc(
         self,
         listener: int,

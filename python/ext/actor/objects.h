@@ -13,6 +13,7 @@
 
 #include "danaus/actor.h"
 #include "danaus/host.h"
+#include "danaus/network.h"
 
 typedef struct NodeObject {
     PyObject ob_base;
