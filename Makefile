@@ -33,6 +33,12 @@ test-python: setup
 test-slow: setup
 	$(PYTEST) -m slow
 
+# Real schedulers and networks, in beds on this machine. Each bed installs what it needs, or says
+# why the machine cannot host it.
+.PHONY: test-clusters
+test-clusters: setup
+	python -m pytest -q -rsfE --durations=10 tests/clusters
+
 # The tests of the actor API's rules, on Monarch itself.
 test-monarch:
 	CONTRACT_SUBJECT=monarch scripts/peer-env monarch python -m pytest -q tests/python/contract
