@@ -11,6 +11,7 @@ from danaus import _actor
 from danaus.actor._context import Identity, Instance
 from danaus.actor._definition import Actor, Interface, Method
 from danaus.actor._endpoint import Endpoint, PlainMethod
+from danaus.actor._escort import NeedsEscort
 from danaus.actor._future import Future, completed
 from danaus.actor._members import Callee, Members, Replies, nothing
 from danaus.mesh import MeshTrait, Shape
@@ -34,18 +35,28 @@ class Birth(NamedTuple):
 class ActorMesh(MeshTrait, Generic[A]):
     """Actors of one class. Each endpoint is an attribute: `mesh.method.call(...)`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_members", "_methods", "_owner", "_shape", "_spawned")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_members",
+        "_methods",
+        "_owner",
+        "_procs",
+        "_shape",
+        "_spawned",
+    )
 
     def __init__(self, members: Members, methods: dict[str, Method], shape: Shape) -> None:
         self._members = members
         self._methods = methods
         self._shape = shape
         self._owner: Instance | None = None
+        self._procs: ProcMesh | None = None
         self._spawned: Future[None] | None = None
 
     def _with_shape(self, shape: Shape) -> Self:
         view = type(self)(self._members, self._methods, shape)
-        view._spawned = self._spawned
+        view._procs, view._spawned = self._procs, self._spawned
         return view
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,7 +73,7 @@ class ActorMesh(MeshTrait, Generic[A]):
         if method is None:
             raise AttributeError(f"the actors have no endpoint {name!r}", name=name, obj=self)
         kind = Endpoint if method.is_endpoint else PlainMethod
-        vars(self)[name] = kind(self._members, self._shape, name, method)
+        vars(self)[name] = kind(self._members, self._shape, name, method, self._procs)
         return vars(self)[name]
 
     @property
@@ -113,11 +124,18 @@ def spawn(
     owner._owned.add(members)
     try:
         route = _actor.Route(nodes, members.mesh_id, birth)
-        call = route.spawn(owner._port, (cls, args, kwargs), name)
+        try:
+            call = route.spawn(owner._port, (cls, args, kwargs), name)
+        except NeedsEscort:
+            from danaus.tensors._visits import spawn_escorted
+
+            call = spawn_escorted(
+                members, cls, args, kwargs, lambda value: route.spawn(owner._port, value, name)
+            )
     except BaseException:
         owner._owned.retire(members)
         raise
     mesh: ActorMesh[A] = ActorMesh(members, interface.methods(), shape)
-    mesh._owner = owner
+    mesh._owner, mesh._procs = owner, procs
     mesh._spawned = Replies(call, Callee(members, "__init__"), nothing)
     return mesh

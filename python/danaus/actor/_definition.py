@@ -19,8 +19,11 @@ from typing import (
     Protocol,
     Self,
     TypeVar,
+    cast,
     overload,
 )
+
+from danaus.actor._pickling import dumps_whole
 
 if TYPE_CHECKING:
     from danaus.actor._channel import Port
@@ -65,7 +68,12 @@ class EndpointProperty(Generic[P, R]):
     """A method that callers reach through a mesh. Within its actor it is an ordinary method."""
 
     def __init__(
-        self, method: Callable[..., Any], explicit_port: bool, instrument: bool, concurrent: bool
+        self,
+        method: Callable[..., Any],
+        explicit_port: bool,
+        instrument: bool,
+        concurrent: bool,
+        propagate: Any = None,
     ) -> None:
         if isinstance(method, EndpointProperty):
             raise ValueError("a method takes only one of @endpoint and @concurrent_endpoint")
@@ -75,6 +83,7 @@ class EndpointProperty(Generic[P, R]):
         self.explicit_port = explicit_port
         self.instrument = instrument
         self.concurrent = concurrent
+        self.propagate = propagate
         self.is_async = inspect.iscoroutinefunction(method)
         self.__doc__ = method.__doc__
         if concurrent and not self.is_async:
@@ -141,7 +150,9 @@ class _EndpointDecorator:
         instrument: bool = True,
     ) -> Any:
         def decorate(method: Callable[..., Any]) -> EndpointProperty[..., Any]:
-            return EndpointProperty(method, explicit_response_port, instrument, self._concurrent)
+            return EndpointProperty(
+                method, explicit_response_port, instrument, self._concurrent, propagate
+            )
 
         return decorate if method is None else decorate(method)
 
@@ -152,7 +163,7 @@ endpoint = _EndpointDecorator(
 
     With `explicit_response_port`, the method gets a `Port` ahead of the caller's arguments, and
     answers through it at any time. With `instrument`, each invocation is an OpenTelemetry span.
-    `propagate` is accepted and unused: it concerns only distributed tensors.
+    `propagate` tells `rref` the shapes of the results, as for `danaus.tensors.remote`.
     """,
 )
 concurrent_endpoint = _EndpointDecorator(
@@ -166,6 +177,12 @@ class Method(NamedTuple):
     parameters: str
     is_endpoint: bool
     explicit_port: bool
+    propagate: bytes | str | None = None
+
+
+def pack_propagate(propagate: Any) -> bytes | str | None:
+    """A function is pickled, so that only a caller of `rref` has to be able to load it."""
+    return dumps_whole(propagate) if callable(propagate) else cast("str | None", propagate)
 
 
 def _parameters(function: Callable[..., Any]) -> str:
@@ -220,8 +237,8 @@ class Interface:
     def methods(self) -> dict[str, Method]:
         plain = {k: v for k, v in self.functions.items() if not k.startswith("__")}
         return {name: Method(_parameters(v), False, False) for name, v in plain.items()} | {
-            name: Method(_parameters(marked._method), True, marked.explicit_port)
-            for name, marked in self.endpoints.items()
+            name: Method(_parameters(e._method), True, e.explicit_port, pack_propagate(e.propagate))
+            for name, e in self.endpoints.items()
         }
 
     def filenames(self) -> set[str]:

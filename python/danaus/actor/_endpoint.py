@@ -8,17 +8,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from operator import itemgetter
-from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
 from danaus import _actor
 from danaus.actor._channel import Port
 from danaus.actor._context import TO_ENDPOINT, context
-from danaus.actor._definition import Method, argument_checker
+from danaus.actor._definition import Method, argument_checker, pack_propagate
 from danaus.actor._errors import refusal
+from danaus.actor._escort import NeedsEscort
 from danaus.actor._future import Future, completed, in_thread
 from danaus.actor._members import Callee, Members, NthReply, Replies
 from danaus.errors import FullError, TooBigError
 from danaus.mesh import Shape, ValueMesh
+
+if TYPE_CHECKING:
+    from danaus.actor._proc_mesh import ProcMesh
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,11 +33,26 @@ _only = itemgetter(0)
 _chance = random.SystemRandom()
 
 
-class Endpoint(Generic[P, R]):
+class Sendable(Generic[R]):
+    """What `send` takes: an endpoint, or a remote function of `danaus.tensors`."""
+
+    def _send(self, args: Any, kwargs: Any, port: Port[R] | None, selection: str) -> None:
+        raise NotImplementedError
+
+
+class Endpoint(Sendable[R], Generic[P, R]):
     """One method on the members of a mesh. Each adverb checks its arguments and sends at once."""
 
-    def __init__(self, members: Members, shape: Shape, name: str, method: Method) -> None:
+    def __init__(
+        self,
+        members: Members,
+        shape: Shape,
+        name: str,
+        method: Method,
+        procs: ProcMesh | None = None,
+    ) -> None:
         self._members = members
+        self._procs = procs
         self._shape = shape
         self._name = name
         self._method = method
@@ -57,23 +76,30 @@ class Endpoint(Generic[P, R]):
             f"{self._name}.call(...), {self._name}.call_one(...) or {self._name}.broadcast(...)"
         )
 
-    def _start(self, route: _actor.Route, args: Any, kwargs: Any) -> _actor.Call | Future[Any]:
+    def _start(self, only: int | None, args: Any, kwargs: Any) -> _actor.Call | Future[Any]:
         """Gives a failed future if a member is known to be gone, which nodes forget in time."""
         self._check(*args, **kwargs)
         if account := self._members.known_end(self._shape):
             return completed(None, self._callee.error(account))
         arguments = (args, kwargs) if args or kwargs else None
+        route = self._route if only is None else self._route_to(only)
+        sender = context().actor_instance._port
         try:
-            return route.call(context().actor_instance._port, arguments)
+            return route.call(sender, arguments)
         except (FullError, TooBigError) as error:
             raise refusal(self._callee.title, error) from None
+        except NeedsEscort:
+            pass
+        from danaus.tensors._visits import send_escorted
+
+        return send_escorted(self, only, args, kwargs, lambda to, value: to.call(sender, value))
 
     def _route_to(self, position: int) -> _actor.Route:
         return _actor.Route((self._nodes[position],), self._members.mesh_id, self._header)
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Calls every member. Waits for all, then raises the error of the lowest rank, if any."""
-        call = self._start(self._route, args, kwargs)
+        call = self._start(None, args, kwargs)
         return call if isinstance(call, Future) else Replies(call, self._callee, self._gather)
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -83,17 +109,17 @@ class Endpoint(Generic[P, R]):
                 f"call_one needs a mesh of 1 actor, but {self._callee.title} has "
                 f"{len(self._nodes)}, of shape {self._shape.extent}: use call, choose or a slice"
             )
-        call = self._start(self._route, args, kwargs)
+        call = self._start(None, args, kwargs)
         return call if isinstance(call, Future) else Replies(call, self._callee, _only)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one member, picked uniformly at random."""
-        call = self._start(self._route_to(_chance.randrange(len(self._nodes))), args, kwargs)
+        call = self._start(_chance.randrange(len(self._nodes)), args, kwargs)
         return call if isinstance(call, Future) else Replies(call, self._callee, _only)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         """Calls every member, and gives a future for each reply, in order of arrival."""
-        call = self._start(self._route, args, kwargs)
+        call = self._start(None, args, kwargs)
         if isinstance(call, Future):
             return repeat(call, len(self._nodes))
         return (NthReply(call, self._callee, index) for index in range(len(self._nodes)))
@@ -102,12 +128,17 @@ class Endpoint(Generic[P, R]):
         """Sends to every member, with no reply. An exception in the endpoint kills the actor."""
         self._send(args, kwargs, None, "all")
 
-    def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> NoReturn:
-        raise NotImplementedError("Danaus does not offer distributed tensors, which rref makes")
+    def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls every member, and gives the tensors that they return as distributed tensors."""
+        from danaus.tensors._visits import rref
+
+        self._check(*args, **kwargs)
+        if account := self._members.known_end(self._shape):
+            raise self._callee.error(account)
+        result: R = rref(self, args, kwargs)
+        return result
 
     def _send(self, args: Any, kwargs: Any, port: Port[R] | None, selection: str) -> None:
-        if selection not in ("all", "choose"):
-            raise ValueError(f"selection is {selection!r}, but must be 'all' or 'choose'")
         self._check(*args, **kwargs)
         if account := self._members.known_end(self._shape):
             raise self._callee.error(account)
@@ -117,16 +148,29 @@ class Endpoint(Generic[P, R]):
         reply_to = (port and port._address) or (0, 0)
         sender = context().actor_instance._port
         try:
-            route.send(sender, arguments, first, TO_ENDPOINT, False, reply_to)
+            return route.send(sender, arguments, first, TO_ENDPOINT, False, reply_to)
         except (FullError, TooBigError) as error:
             raise refusal(self._callee.title, error) from None
+        except NeedsEscort:
+            pass
+        from danaus.tensors._visits import send_escorted
+
+        send_escorted(
+            self,
+            None if selection == "all" else first,
+            args,
+            kwargs,
+            lambda to, value: to.send(sender, value, first, TO_ENDPOINT, False, reply_to),
+        )
 
 
 class PlainMethod:
     """A method of a mesh's actors that is not an endpoint."""
 
-    def __init__(self, members: Members, shape: Shape, name: str, method: Method) -> None:
-        self._endpoint = partial(Endpoint[..., Any], members, shape, name)
+    def __init__(
+        self, members: Members, shape: Shape, name: str, method: Method, procs: ProcMesh | None
+    ) -> None:
+        self._endpoint = partial(Endpoint[..., Any], members, shape, name, procs=procs)
         self._method = method
         self._title = f"{members.name}.{name}"
 
@@ -144,22 +188,26 @@ def as_endpoint(
     """Makes `mesh.method` callable although it has no `@endpoint`."""
     if not isinstance(not_an_endpoint, PlainMethod):
         raise ValueError(f"expected a mesh's method that is not an endpoint: {not_an_endpoint!r}")
-    method = not_an_endpoint._method._replace(explicit_port=explicit_response_port)
+    method = not_an_endpoint._method._replace(
+        explicit_port=explicit_response_port, propagate=pack_propagate(propagate)
+    )
     return not_an_endpoint._endpoint(method)
 
 
 def send(
-    endpoint: Endpoint[..., R],
+    endpoint: Sendable[R],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     port: Port[R] | None = None,
     selection: Literal["all", "choose"] = "all",
 ) -> None:
     """Sends to an endpoint. Each member's reply or error goes to `port`, as its own message."""
-    if not isinstance(endpoint, Endpoint):
+    if not isinstance(endpoint, Sendable):
         raise TypeError(f"expected an endpoint, such as mesh.method, not {endpoint!r}")
     if not (port is None or isinstance(port, Port)):
         raise TypeError(f"port must be a Port, the first half of Channel.open(), not {port!r}")
+    if selection not in ("all", "choose"):
+        raise ValueError(f"selection is {selection!r}, but must be 'all' or 'choose'")
     endpoint._send(tuple(args), dict(kwargs), port, selection)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 from danaus import _actor
 from danaus.actor import _actor_mesh, _logging
@@ -13,7 +13,8 @@ from danaus.actor._future import Future, Promise, in_thread
 from danaus.actor._launcher import FLUSH_SECONDS, Event, Launcher, print_lines
 from danaus.actor._members import Callee, Members, Replies, nothing
 from danaus.actor._process import ask, process
-from danaus.mesh import Extent, MeshTrait, Shape
+from danaus.actor._tensor_methods import TensorMethods
+from danaus.mesh import Extent, Shape
 
 if TYPE_CHECKING:
     from danaus.actor._host_mesh import HostMesh
@@ -60,7 +61,7 @@ def _flush_output() -> None:
     process().flush_output(FLUSH_SECONDS)
 
 
-class ProcMesh(MeshTrait):
+class ProcMesh(TensorMethods):
     """Processes that run actors. They last until they are stopped or their owner ends."""
 
     def __init__(self, members: Members, hosts: HostMesh, forwards: bool, shape: Shape) -> None:
@@ -179,9 +180,6 @@ class ProcMesh(MeshTrait):
         if self._launch:
             self._launch.streams = True
         _logs.flush_after_cells(_flush_output)
-
-    def activate(self) -> NoReturn:
-        raise NotImplementedError("Danaus does not offer distributed tensors")
 
 
 def client_proc(node: int) -> ProcMesh:

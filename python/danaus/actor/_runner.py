@@ -13,9 +13,11 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from danaus import _actor, _debug_hook, _settings, _telemetry
+from danaus.actor import _escort
 from danaus.actor._actor_mesh import Birth
 from danaus.actor._channel import Port
 from danaus.actor._context import Context, Identity, Instance, current
@@ -171,14 +173,19 @@ class Runner:
             handler = self._handlers[header] = self._make_handler(*pickle.loads(header))
         return handler
 
-    def _make_handler(self, name: str, layout: Any, explicit_port: bool) -> Handler:
+    def _make_handler(
+        self, name: str, layout: Any, explicit_port: bool, escorted: bool = False
+    ) -> Handler:
         shape = Shape._of(layout)
         point = Point(shape._ranks.index(self._instance.rank.rank), shape.extent)
         marked = getattr(type(self._actor), name)
         if not isinstance(marked, EndpointProperty):
             marked = EndpointProperty(marked, explicit_port, instrument=True, concurrent=False)
+        method: Callable[..., Any] = marked.__get__(self._actor)
+        if escorted:
+            method = partial(_escort.call_async if marked.is_async else _escort.call, method)
         return Handler(
-            marked.__get__(self._actor),
+            method,
             Context(self._instance, point),
             name,
             explicit_port,
