@@ -1,17 +1,14 @@
 /* The monitor guards everything. Only the client's thread opens, reads and closes the channel. */
 #include "quorum/client.h"
 
-#include <errno.h>
 #include <poll.h>
-#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "quorum/address.h"
-#include "quorum/channel.h"
+#include "quorum/dial.h"
 #include "quorum/monitor.h"
 
 /* Redialling slows as an outage lasts, staying a small part of it. */
@@ -24,9 +21,9 @@
 struct dn_member_client {
     dn_monitor monitor;
     dn_member member;
-    dn_address address;
-    dn_tls *tls;
+    dn_dialler dialler;
     dn_channel channel;
+    bool has_more; /* to read, though the socket may be empty */
     dn_abort_hook hook;
     uint64_t live_epoch; /* as the hook was last told */
     uint64_t connect_timeout_ns;
@@ -64,33 +61,23 @@ static void hang_up(dn_member_client *client, const char *trouble) {
     free(client->trouble);
     client->trouble = dn_strdup(trouble);
     dn_channel_close(&client->channel);
+    client->has_more = false;
     dn_member_disconnect(&client->member);
     uint64_t pause_ns = (now_ns - client->lost_ns) / REDIALS_IN_OUTAGE;
     client->due_ns = now_ns + DN_MIN(DN_MAX(pause_ns, MIN_REDIAL_NS), MAX_REDIAL_NS);
 }
 
 static void dial(dn_member_client *client) {
-    int fd = dn_address_connect(&client->address);
-    if (fd < 0)
-        hang_up(client, strerror(errno));
-    else if (dn_channel_open(&client->channel, client->tls, fd, false))
+    if (dn_dialler_dial(&client->dialler, &client->channel))
         hang_up(client, danaus_last_error());
     else
         client->due_ns = DANAUS_FOREVER;
 }
 
-/* A socket that dials a free port of its own machine may be given that very port. */
-static bool talks_to_itself(const dn_member_client *client) {
-    struct sockaddr_in own = {0};
-    socklen_t size = sizeof own;
-    return !getsockname(client->channel.fd, (struct sockaddr *)&own, &size) &&
-           own.sin_port == client->address.socket.sin_port;
-}
-
 static void receive(dn_member_client *client) {
     dn_member *member = &client->member;
-    danaus_status status = dn_channel_read(&client->channel);
-    if (client->channel.secure && !member->connected)
+    danaus_status status = dn_channel_read(&client->channel, &client->has_more);
+    if (dn_stream_ready(client->channel.stream) && !member->connected)
         dn_member_connect(member);
     bool was_welcomed = member->welcomed;
     for (dn_reader frame; dn_channel_next(&client->channel, &frame);) {
@@ -99,10 +86,8 @@ static void receive(dn_member_client *client) {
     }
     if (member->welcomed && !was_welcomed)
         client->due_ns = dn_deadline_ns(member->welcome.heartbeat_ns);
-    if (status == DANAUS_EAUTH && !talks_to_itself(client))
-        fail(client, status,
-             dn_format("%s is not a Lighthouse with our key; see DANAUS_KEY_FILE (TLS: %s)",
-                       client->address.text, danaus_last_error()));
+    if (status && status != DANAUS_EPEER && !member->connected)
+        fail(client, status, dn_format("cannot join the Lighthouse: %s", danaus_last_error()));
     if (status)
         hang_up(client, danaus_last_error());
 }
@@ -122,8 +107,9 @@ static void do_what_is_due(dn_member_client *client) {
         dial(client);
     } else if (now_ns >= give_up_ns(client)) {
         fail(client, DANAUS_EPEER,
-             dn_format("no Lighthouse has answered at %s for %g s (%s)", client->address.text,
-                       (double)client->connect_timeout_ns / 1e9, client->trouble));
+             dn_format("no Lighthouse has answered at %s for %g s (%s)",
+                       client->dialler.address.text, (double)client->connect_timeout_ns / 1e9,
+                       client->trouble));
     }
 }
 
@@ -137,19 +123,19 @@ static void *run(void *context) {
     dn_monitor_lock(&client->monitor);
     for (bool unsent = act(client); has_work(client); unsent = act(client)) {
         struct pollfd watched[] = {
-            {.fd = client->channel.fd, .events = unsent ? POLLIN | POLLOUT : POLLIN},
+            {.fd = dn_channel_fd(&client->channel), .events = unsent ? POLLIN | POLLOUT : POLLIN},
             {.fd = client->waker, .events = POLLIN},
         };
         if (client->stopped && !unsent)
-            shutdown(client->channel.fd, SHUT_WR);
+            shutdown(dn_channel_fd(&client->channel), SHUT_WR);
         uint64_t deadline_ns =
             client->stopped ? client->farewell_ns : DN_MIN(client->due_ns, give_up_ns(client));
         dn_monitor_unlock(&client->monitor);
-        poll(watched, DN_COUNT(watched), dn_poll_timeout_ms(deadline_ns));
+        poll(watched, DN_COUNT(watched), client->has_more ? 0 : dn_poll_timeout_ms(deadline_ns));
         dn_monitor_lock(&client->monitor);
         if (watched[1].revents)
             eventfd_read(client->waker, &(eventfd_t){0});
-        if (watched[0].revents & ~POLLOUT)
+        if (watched[0].revents || client->has_more)
             receive(client);
         if (!client->member.failure)
             do_what_is_due(client);
@@ -174,7 +160,6 @@ static danaus_status check_hello(const dn_hello *hello) {
 }
 
 static void release(dn_member_client *client) {
-    dn_tls_free(client->tls);
     if (client->waker >= 0)
         close(client->waker);
 }
@@ -195,16 +180,14 @@ danaus_status dn_member_client_start(const dn_member_client_options *options,
     dn_member_client *client = dn_alloc(1, sizeof *client);
     dn_member_init(&client->member, &hello);
     client->hook = options->hook;
-    client->channel.fd = -1;
     client->connect_timeout_ns = options->connect_timeout_ns;
     client->trouble = dn_strdup("the handshake did not finish");
     client->lost_ns = dn_now_ns();
     client->waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 
-    status = client->waker < 0 ? dn_fail_errno("cannot make an eventfd")
-                               : dn_address_parse(&client->address, options->address);
-    if (!status)
-        status = dn_tls_new(options->key_file, &client->tls);
+    status = client->waker < 0
+                 ? dn_fail_errno("cannot make an eventfd")
+                 : dn_dialler_init(&client->dialler, options->address, options->key_file);
     if (!status)
         status = dn_thread_start(&client->thread, "dn-member", run, client);
     if (status) {
@@ -274,7 +257,7 @@ danaus_status dn_member_client_wait(dn_member_client *client, uint64_t deadline_
     send_now(client);
     danaus_status status = dn_monitor_wait(&client->monitor, deadline_ns);
     if (status == DANAUS_ETIMEDOUT)
-        dn_set_error("timed out waiting for the Lighthouse at %s: %s", client->address.text,
+        dn_set_error("timed out waiting for the Lighthouse at %s: %s", client->dialler.address.text,
                      awaited(client));
     return status;
 }

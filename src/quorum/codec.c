@@ -78,14 +78,3 @@ void dn_frame_end(dn_buffer *out, size_t begin, size_t more) {
     uint32_t size = (uint32_t)(out->size - begin - sizeof size + more);
     memcpy(out->data + begin, &size, sizeof size);
 }
-
-bool dn_frame_next(dn_reader *stream, dn_reader *frame) {
-    dn_reader rest = *stream;
-    uint32_t size = dn_get_u32(&rest);
-    const void *body = dn_get_view(&rest, size);
-    if (rest.failed)
-        return false;
-    *frame = dn_reader_of(body, size);
-    *stream = rest;
-    return true;
-}

@@ -2,7 +2,7 @@
 #ifndef DN_QUORUM_CODEC_H
 #define DN_QUORUM_CODEC_H
 
-#include "base/wire.h"
+#include "link/channel.h"
 
 /* Writes to `out`, or reads from `in` when that is NULL. */
 typedef struct dn_codec {
@@ -45,7 +45,5 @@ void dn_blob_set(dn_buffer *blob, const void *data, size_t size);
 size_t dn_frame_begin(dn_buffer *out, uint8_t type);
 /* `more` counts bytes of the frame that are sent from elsewhere. */
 void dn_frame_end(dn_buffer *out, size_t begin, size_t more);
-/* Takes the next frame off `stream` if it is whole. */
-bool dn_frame_next(dn_reader *stream, dn_reader *frame);
 
 #endif /* DN_QUORUM_CODEC_H */

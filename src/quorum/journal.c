@@ -10,8 +10,8 @@
 
 #include "base/memory.h"
 #include "base/random.h"
+#include "link/guard.h"
 #include "quorum/event.h"
-#include "quorum/guard.h"
 
 #define FORMAT 1
 #define MAX_EVENT_BYTES (64u << 20)

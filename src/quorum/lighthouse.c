@@ -346,6 +346,14 @@ void dn_lighthouse_disconnect(dn_lighthouse *lighthouse, dn_caller *caller) {
     dn_forget_caller(lighthouse, caller);
 }
 
+void dn_lighthouse_lose_touch(dn_lighthouse *lighthouse, dn_caller *caller) {
+    if (caller->replica && caller->replica->phase != DN_CONNECTING) {
+        caller->replica->ranks[caller->rank].caller = NULL;
+        caller->replica = NULL;
+    }
+    dn_lighthouse_disconnect(lighthouse, caller);
+}
+
 void dn_lighthouse_confirm_dead(dn_lighthouse *lighthouse, uint32_t number, uint64_t incarnation) {
     dn_slot *slot = dn_slot_at(lighthouse, number);
     if (slot->replica && incarnation >= slot->incarnation)

@@ -56,7 +56,10 @@ uint64_t dn_lighthouse_period_ns(const dn_lighthouse *lighthouse);
 bool dn_lighthouse_idle(const dn_lighthouse *lighthouse);
 
 void dn_lighthouse_receive(dn_lighthouse *lighthouse, dn_caller *caller, dn_reader frame);
+/* The caller's process is gone. */
 void dn_lighthouse_disconnect(dn_lighthouse *lighthouse, dn_caller *caller);
+/* Only its connection is. A member keeps its place for as long as it may be silent. */
+void dn_lighthouse_lose_touch(dn_lighthouse *lighthouse, dn_caller *caller);
 
 void dn_lighthouse_confirm_dead(dn_lighthouse *lighthouse, uint32_t slot, uint64_t incarnation);
 void dn_lighthouse_give_up(dn_lighthouse *lighthouse, uint32_t slot);

@@ -7,7 +7,8 @@
 
 #include "quorum/ledger.h"
 
-#define DN_QUORUM_VERSION 1
+#define DN_QUORUM_PURPOSE "Lighthouse"
+#define DN_QUORUM_VERSION 2
 #define DN_MAX_REPLICAS 65536
 #define DN_MAX_RANKS 65536
 #define DN_MAX_NAME 1024

@@ -11,7 +11,7 @@
 
 danaus_status dn_request_init(dn_request *request, const char *address, const char *key_file,
                               uint8_t type, dn_presence *presence) {
-    *request = (dn_request){.channel.fd = -1};
+    *request = (dn_request){0};
     if (presence) {
         if (presence->name.size > DN_MAX_NAME || presence->data.size > DN_MAX_ROLL_DATA)
             return dn_fail(DANAUS_EINVAL, "a replica_id may take %d bytes, and its data %u",
@@ -22,13 +22,11 @@ danaus_status dn_request_init(dn_request *request, const char *address, const ch
         dn_code_presence(&codec, presence);
         dn_frame_end(&request->question, begin, 0);
     }
-    danaus_status status = dn_address_parse(&request->address, address);
-    return status ? status : dn_tls_new(key_file, &request->tls);
+    return dn_dialler_init(&request->dialler, address, key_file);
 }
 
 void dn_request_fini(dn_request *request) {
     dn_channel_close(&request->channel);
-    dn_tls_free(request->tls);
     dn_buffer_free(&request->question);
 }
 
@@ -43,43 +41,40 @@ static danaus_status open_answer(dn_reader *answer) {
 /* Closes the channel if it is worth another try. */
 static danaus_status receive(dn_request *request) {
     dn_channel *channel = &request->channel;
-    bool was_secure = channel->secure;
-    danaus_status status = dn_channel_read(channel);
-    if (status == DANAUS_EPEER && !was_secure) {
+    danaus_status status = dn_channel_read(channel, &request->has_more);
+    if (dn_stream_ready(channel->stream) && !request->connected) {
+        request->connected = true;
+        dn_channel_write(channel, &request->question);
+    }
+    if (status == DANAUS_EPEER && !request->connected) {
         dn_channel_close(channel);
         return DANAUS_OK;
     }
-    if (status)
-        return dn_fail(status, "%s the Lighthouse at %s: %s",
-                       status == DANAUS_EAUTH ? "we do not have the key of" : "lost",
-                       request->address.text, danaus_last_error());
-    if (channel->secure && !was_secure)
-        dn_channel_write(channel, &request->question);
-    return DANAUS_OK;
+    return status ? dn_fail(status, "cannot ask the Lighthouse: %s", danaus_last_error())
+                  : DANAUS_OK;
 }
 
 danaus_status dn_request_wait(dn_request *request, uint64_t deadline_ns, dn_reader *answer) {
     dn_channel *channel = &request->channel;
     for (uint64_t dial_ns = 0;;) {
-        if (!channel->ssl && dn_now_ns() >= dial_ns) {
-            int fd = dn_address_connect(&request->address);
-            if (fd >= 0)
-                dn_channel_open(channel, request->tls, fd, false);
+        if (!channel->stream && dn_now_ns() >= dial_ns) {
+            dn_dialler_dial(&request->dialler, channel);
             dial_ns = dn_deadline_ns(REDIAL_NS);
         }
-        struct pollfd watched = {channel->fd, dn_channel_flush(channel) ? POLLIN | POLLOUT : POLLIN,
-                                 0};
-        uint64_t until_ns = channel->ssl ? deadline_ns : DN_MIN(deadline_ns, dial_ns);
-        if (poll(&watched, 1, dn_poll_timeout_ms(until_ns)) < 0 && errno == EINTR)
+        struct pollfd watched = {dn_channel_fd(channel),
+                                 dn_channel_flush(channel) ? POLLIN | POLLOUT : POLLIN, 0};
+        uint64_t until_ns = channel->stream ? deadline_ns : DN_MIN(deadline_ns, dial_ns);
+        if (!request->has_more && poll(&watched, 1, dn_poll_timeout_ms(until_ns)) < 0 &&
+            errno == EINTR)
             return DANAUS_EINTR;
-        danaus_status status = watched.revents & ~POLLOUT ? receive(request) : DANAUS_OK;
-        if (status || (channel->secure && !request->question.size))
+        danaus_status status = watched.revents || request->has_more ? receive(request) : DANAUS_OK;
+        if (status || (request->connected && !request->question.size))
             return status;
         if (dn_channel_next(channel, answer))
             return open_answer(answer);
         if (dn_now_ns() >= deadline_ns)
             return dn_fail(DANAUS_ETIMEDOUT, "timed out waiting for %s at %s",
-                           channel->secure ? "a quorum from the Lighthouse" : "a Lighthouse",
-                           request->address.text);
+                           request->connected ? "a quorum from the Lighthouse" : "a Lighthouse",
+                           request->dialler.address.text);
     }
 }

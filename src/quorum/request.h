@@ -3,14 +3,14 @@
 #ifndef DN_QUORUM_REQUEST_H
 #define DN_QUORUM_REQUEST_H
 
-#include "quorum/address.h"
-#include "quorum/channel.h"
+#include "quorum/dial.h"
 #include "quorum/roll_call.h"
 
 typedef struct dn_request {
-    dn_address address;
-    dn_tls *tls;
+    dn_dialler dialler;
     dn_channel channel;
+    bool connected;
+    bool has_more;
     dn_buffer question;
 } dn_request;
 

@@ -2,54 +2,45 @@
  * socket down, which that thread then sees. */
 #include "quorum/server.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/queue.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "quorum/address.h"
-#include "quorum/channel.h"
-#include "quorum/guard.h"
+#include "link/channel.h"
+#include "link/list.h"
+#include "link/listener.h"
 #include "quorum/journal.h"
 #include "quorum/monitor.h"
 
-/* Bounds on connections that have not shown the key, and on bytes that a member has not read. */
-#define MAX_STRANGERS 512
-#define HANDSHAKE_NS (30 * DN_SECOND)
-#define MAX_UNSENT_BYTES (2 * DN_MAX_FRAME)
+/* The bound on bytes that a member has not read. */
+#define MAX_UNSENT_BYTES ((size_t)2 * DN_MAX_FRAME)
+/* Heartbeats find silent members. This only frees the sockets of hosts that have vanished. */
+#define SILENCE_NS (120 * DN_SECOND)
 
-enum { EVENTS_A_TURN = 1024, ACCEPTS_A_TURN = 64 };
+enum { EVENTS_A_TURN = 1024 };
 
 typedef struct connection {
     dn_channel channel;
     dn_caller caller;
-    bool trusted;
     bool awaits_room;
-    uint64_t accepted_ns;
-    TAILQ_ENTRY(connection) place;
+    bool has_more; /* to read, though its socket may be empty */
+    dn_list place;
 } connection;
-
-TAILQ_HEAD(connections, connection);
 
 struct dn_lighthouse_server {
     dn_monitor monitor;
     dn_lighthouse *lighthouse;
     dn_journal journal;
     int save_error; /* of the last save */
-    dn_tls *tls;
     dn_address address;
-    int listener;
+    dn_listener *listener;
     int poller;
     int waker;
-    bool listener_rests;
-    struct connections strangers; /* oldest first */
-    struct connections trusted;
-    size_t stranger_count;
+    dn_list connections;
     uint64_t looked_ns; /* on the real clock */
     uint64_t now_ns;
     uint64_t tick_ns;
@@ -61,14 +52,15 @@ static bool watch(dn_lighthouse_server *server, int operation, int fd, uint32_t 
     return !epoll_ctl(server->poller, operation, fd, &(struct epoll_event){events, {.ptr = tag}});
 }
 
+/* Watching for room, of which there is nearly always some, also brings back one that has more. */
 static void flush_connection(dn_lighthouse_server *server, connection *peer) {
-    bool awaits_room = dn_channel_flush(&peer->channel);
+    bool awaits_room = dn_channel_flush(&peer->channel) || peer->has_more;
     if (awaits_room != peer->awaits_room)
-        watch(server, EPOLL_CTL_MOD, peer->channel.fd, EPOLLIN | (awaits_room ? EPOLLOUT : 0),
-              peer);
+        watch(server, EPOLL_CTL_MOD, dn_channel_fd(&peer->channel),
+              EPOLLIN | (awaits_room ? EPOLLOUT : 0), peer);
     peer->awaits_room = awaits_room;
-    if (peer->channel.unsent.size > MAX_UNSENT_BYTES)
-        shutdown(peer->channel.fd, SHUT_RDWR);
+    if (dn_channel_backlog(&peer->channel) > MAX_UNSENT_BYTES)
+        dn_stream_break(peer->channel.stream);
 }
 
 static void save(void *context, const dn_buffer *snapshot, const dn_buffer *events) {
@@ -109,75 +101,50 @@ static void advance_clock(dn_lighthouse_server *server) {
                            (double)date.tv_sec + (double)date.tv_nsec / 1e9);
 }
 
-static void unlist(dn_lighthouse_server *server, connection *peer) {
-    TAILQ_REMOVE(peer->trusted ? &server->trusted : &server->strangers, peer, place);
-    server->stranger_count -= !peer->trusted;
-}
-
+/* A process that dies closes its connection. One that a network broke says nothing of the process,
+ * which will dial again. */
 static void drop(dn_lighthouse_server *server, connection *peer) {
-    dn_lighthouse_disconnect(server->lighthouse, &peer->caller);
-    watch(server, EPOLL_CTL_DEL, peer->channel.fd, 0, NULL);
+    dn_stream *stream = peer->channel.stream;
+    const dn_stream_facts *facts = dn_stream_about(stream);
+    if (dn_stream_severed(stream) && !dn_address_is_loopback(&facts->peer) &&
+        facts->host != dn_host_id())
+        dn_lighthouse_lose_touch(server->lighthouse, &peer->caller);
+    else
+        dn_lighthouse_disconnect(server->lighthouse, &peer->caller);
+    watch(server, EPOLL_CTL_DEL, dn_stream_fd(stream), 0, NULL);
     dn_channel_close(&peer->channel);
-    unlist(server, peer);
+    dn_list_remove(&peer->place);
     free(peer);
 }
 
 static void serve(dn_lighthouse_server *server, connection *peer) {
-    danaus_status status = dn_channel_read(&peer->channel);
+    danaus_status status = dn_channel_read(&peer->channel, &peer->has_more);
     flush_connection(server, peer);
-    if (peer->channel.secure && !peer->trusted) {
-        unlist(server, peer);
-        peer->trusted = true;
-        TAILQ_INSERT_TAIL(&server->trusted, peer, place);
-    }
     for (dn_reader frame; dn_channel_next(&peer->channel, &frame);)
         dn_lighthouse_receive(server->lighthouse, &peer->caller, frame);
     if (status)
         drop(server, peer);
 }
 
-static void accept_some(dn_lighthouse_server *server) {
-    for (int i = 0; i < ACCEPTS_A_TURN; i++) {
-        int fd = dn_address_accept(server->listener);
-        /* Out of descriptors, the listener would stay ready and keep this thread spinning. */
-        if (fd < 0 && errno != EAGAIN && errno != ECONNABORTED)
-            server->listener_rests = watch(server, EPOLL_CTL_DEL, server->listener, 0, NULL);
-        if (fd < 0)
-            return;
+static void take_callers(dn_lighthouse_server *server) {
+    for (dn_stream *stream; (stream = dn_listener_take(server->listener));) {
         connection *peer = dn_alloc(1, sizeof *peer);
-        if (dn_channel_open(&peer->channel, server->tls, fd, true) ||
-            !watch(server, EPOLL_CTL_ADD, fd, EPOLLIN, peer)) {
-            dn_channel_close(&peer->channel);
-            free(peer);
-            return;
-        }
-        peer->accepted_ns = server->now_ns;
-        TAILQ_INSERT_TAIL(&server->strangers, peer, place);
-        server->stranger_count++;
-    }
-}
-
-static void turn_strangers_away(dn_lighthouse_server *server) {
-    connection *oldest = TAILQ_FIRST(&server->strangers);
-    while (oldest && (server->stranger_count > MAX_STRANGERS ||
-                      server->now_ns - oldest->accepted_ns > HANDSHAKE_NS)) {
-        connection *next = TAILQ_NEXT(oldest, place);
-        drop(server, oldest);
-        oldest = next;
+        peer->channel = (dn_channel){.stream = stream, .max_frame = DN_MAX_FRAME};
+        dn_list_append(&server->connections, &peer->place);
+        if (watch(server, EPOLL_CTL_ADD, dn_stream_fd(stream), EPOLLIN, peer))
+            serve(server, peer);
+        else
+            drop(server, peer);
     }
 }
 
 static void tick(dn_lighthouse_server *server) {
     server->tick_ns = server->now_ns + dn_lighthouse_period_ns(server->lighthouse);
     dn_lighthouse_tick(server->lighthouse);
-    if (server->listener_rests)
-        server->listener_rests =
-            !watch(server, EPOLL_CTL_ADD, server->listener, EPOLLIN, &server->listener);
 }
 
 static int sleep_ms(const dn_lighthouse_server *server) {
-    if (dn_lighthouse_idle(server->lighthouse) && !server->stranger_count &&
-        !server->listener_rests)
+    if (dn_lighthouse_idle(server->lighthouse))
         return -1;
     uint64_t wait_ns = server->tick_ns - DN_MIN(server->tick_ns, server->now_ns);
     return dn_poll_timeout_ms(server->looked_ns + wait_ns);
@@ -196,12 +163,11 @@ static void *run(void *context) {
             break;
         advance_clock(server);
         for (int i = 0; i < count; i++) {
-            if (ready[i].data.ptr == &server->listener)
-                accept_some(server);
+            if (ready[i].data.ptr == server->listener)
+                take_callers(server);
             else
                 serve(server, ready[i].data.ptr);
         }
-        turn_strangers_away(server);
         if (server->now_ns >= server->tick_ns)
             tick(server);
         flush(server);
@@ -225,22 +191,35 @@ static danaus_status load(dn_lighthouse_server *server,
     return status;
 }
 
+static danaus_status listen_with(dn_lighthouse_server *server, const dn_key *key) {
+    dn_stream_options options = {.purpose = DN_QUORUM_PURPOSE,
+                                 .version = DN_QUORUM_VERSION,
+                                 .key = key,
+                                 .silence_ns = SILENCE_NS};
+    danaus_status status = dn_listener_open(&server->address, &options, &server->listener);
+    if (status)
+        return dn_fail(status, "the Lighthouse %s", danaus_last_error());
+    server->address = *dn_listener_address(server->listener);
+    return DANAUS_OK;
+}
+
 static danaus_status start(dn_lighthouse_server *server,
                            const dn_lighthouse_server_options *options) {
+    dn_key key;
     danaus_status status = dn_address_parse(&server->address, options->bind);
     if (!status)
-        status = dn_tls_new(options->key_file, &server->tls);
+        status = dn_key_load(options->key_file, &key);
     if (!status)
         status = load(server, options);
     if (!status)
-        status = dn_address_listen(&server->address, &server->listener);
+        status = listen_with(server, &key);
     if (status)
         return status;
     server->poller = epoll_create1(EPOLL_CLOEXEC);
     server->waker = eventfd(0, EFD_CLOEXEC);
     if (server->poller < 0 || server->waker < 0 ||
         !watch(server, EPOLL_CTL_ADD, server->waker, EPOLLIN, NULL) ||
-        !watch(server, EPOLL_CTL_ADD, server->listener, EPOLLIN, &server->listener))
+        !watch(server, EPOLL_CTL_ADD, dn_listener_fd(server->listener), EPOLLIN, server->listener))
         return dn_fail_errno("cannot start the Lighthouse's event loop");
     server->looked_ns = dn_now_ns();
     advance_clock(server);
@@ -255,21 +234,13 @@ static danaus_status start(dn_lighthouse_server *server,
     return status;
 }
 
-static void drop_all(dn_lighthouse_server *server, struct connections *list) {
-    for (connection *peer = TAILQ_FIRST(list), *next; peer; peer = next) {
-        next = TAILQ_NEXT(peer, place);
-        drop(server, peer);
-    }
-}
-
 /* The evictions that this causes are never flushed. */
 static void release(dn_lighthouse_server *server) {
-    dn_guard_close(server->listener);
-    drop_all(server, &server->strangers);
-    drop_all(server, &server->trusted);
+    dn_listener_close(server->listener);
+    DN_EACH (entry, &server->connections)
+        drop(server, DN_CONTAINER(entry, connection, place));
     dn_journal_close(&server->journal);
     dn_lighthouse_free(server->lighthouse);
-    dn_tls_free(server->tls);
     if (server->poller >= 0)
         close(server->poller);
     if (server->waker >= 0)
@@ -279,9 +250,8 @@ static void release(dn_lighthouse_server *server) {
 danaus_status dn_lighthouse_server_start(const dn_lighthouse_server_options *options,
                                          dn_lighthouse_server **started) {
     dn_lighthouse_server *server = dn_alloc(1, sizeof *server);
-    server->listener = server->poller = server->waker = server->journal.fd = -1;
-    TAILQ_INIT(&server->strangers);
-    TAILQ_INIT(&server->trusted);
+    server->poller = server->waker = server->journal.fd = -1;
+    dn_list_init(&server->connections);
     danaus_status status = start(server, options);
     if (status) {
         release(server);

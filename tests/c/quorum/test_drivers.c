@@ -13,7 +13,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/thread.h"
-#include "quorum/address.h"
+#include "link/address.h"
 #include "quorum/client.h"
 #include "quorum/server.h"
 
@@ -83,11 +83,11 @@ static int reserve(char *text, size_t room) {
     assert_int_equal(dn_address_parse(&address, "localhost:0"), DANAUS_OK);
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     DN_ASSERT(fd >= 0);
-    socklen_t size = sizeof address.socket;
+    socklen_t size = sizeof address.v4;
     assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)), 0);
-    assert_int_equal(bind(fd, (struct sockaddr *)&address.socket, size), 0);
-    assert_int_equal(getsockname(fd, (struct sockaddr *)&address.socket, &size), 0);
-    snprintf(text, room, "127.0.0.1:%d", ntohs(address.socket.sin_port));
+    assert_int_equal(bind(fd, &address.any, size), 0);
+    assert_int_equal(getsockname(fd, &address.any, &size), 0);
+    snprintf(text, room, "127.0.0.1:%d", dn_address_port(&address));
     return fd;
 }
 

@@ -118,7 +118,7 @@ def test_the_command_names_a_port_that_is_taken(run, spawn):
         ({"bind": "localhost"}, "host:port"),
         ({"bind": "localhost:65536"}, "host:port"),
         ({"bind": "localhost:80x"}, "host:port"),
-        ({"bind": "not a host:0"}, "not on loopback"),
+        ({"bind": "not a host:0"}, "neither a host's name"),
         ({"replicas": 1, "min_replicas": 2}, "only 1 replicas"),
         ({"total_steps": -1}, "not between 0 and"),
         ({"hang_timeout": 0}, "above zero"),

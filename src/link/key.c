@@ -1,10 +1,11 @@
-#include "quorum/key.h"
+#include "link/key.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <openssl/rand.h>
 #include <openssl/sha.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,10 +13,12 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "link/guard.h"
 
 enum { MIN_TEXT = 16, MAX_TEXT = 4096 };
 
 static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
+static atomic_bool trusting;
 
 /* The same for all of a user's processes, whatever their environments say of HOME or TMPDIR. */
 static danaus_status default_path(char **path) {
@@ -35,8 +38,8 @@ static danaus_status default_path(char **path) {
 
 /* Linked into place when whole, so that processes which start together get one key. */
 static danaus_status make_key(const char *path) {
-    unsigned char secret[DN_KEY_SIZE];
-    char text[2 * DN_KEY_SIZE + 1];
+    unsigned char secret[sizeof(dn_key)];
+    char text[2 * sizeof secret + 1];
     if (RAND_bytes(secret, sizeof secret) != 1)
         return dn_fail(DANAUS_ESYSTEM, "OpenSSL has no random bytes for a key");
     for (size_t i = 0; i < sizeof secret; i++)
@@ -94,15 +97,31 @@ static danaus_status read_key(const char *path, unsigned char *key) {
     return status;
 }
 
-danaus_status dn_key_load(const char *path, unsigned char key[DN_KEY_SIZE]) {
-    if (!path)
-        path = getenv("DANAUS_KEY_FILE");
-    if (path && *path)
-        return read_key(path, key);
-    char *fallback = NULL;
-    danaus_status status = default_path(&fallback);
-    if (!status)
-        status = read_key(fallback, key);
-    free(fallback);
+danaus_status dn_key_path(char **path) {
+    const char *given = getenv("DANAUS_KEY_FILE");
+    if (!given || !*given)
+        return default_path(path);
+    *path = dn_strdup(given);
+    return DANAUS_OK;
+}
+
+danaus_status dn_key_load(const char *path, dn_key *key) {
+    char *found = NULL;
+    danaus_status status = path && *path ? DANAUS_OK : dn_key_path(&found);
+    if (status)
+        return status;
+    dn_guard_enter();
+    status = read_key(found ? found : path, key->bytes);
+    dn_guard_leave();
+    free(found);
     return status;
+}
+
+void dn_trust_everyone(void) {
+    atomic_store(&trusting, true);
+}
+
+bool dn_trusts_everyone(void) {
+    const char *setting = getenv("DANAUS_TRUST_ALL_CONNECTIONS");
+    return atomic_load(&trusting) || (setting && !strcmp(setting, "1"));
 }

@@ -1,4 +1,4 @@
-#include "quorum/guard.h"
+#include "link/guard.h"
 
 #include <openssl/ssl.h>
 #include <pthread.h>
