@@ -26,8 +26,10 @@ typedef struct dn_device_info {
 } dn_device_info;
 
 typedef struct dn_device_pointer {
-    int device; /* or DN_HOST_MEMORY, and then the rest is zero */
-    /* The allocation that holds it, which under a pooling allocator holds other tensors too. */
+    int device;  /* or DN_HOST_MEMORY */
+    bool pinned; /* whether it is host memory that the driver knows */
+    /* The device's allocation that holds it, which under a pooling allocator holds other tensors
+     * too. Zero if the driver does not say. */
     void *base;
     size_t size;
 } dn_device_pointer;
