@@ -20,14 +20,14 @@ extern "C" {
 #endif
 
 /* Zero means the default in every field but `size` and `address`. */
-typedef struct danaus_endpoint {
-    size_t size;            /* sizeof(danaus_endpoint), so that fields can be added */
+typedef struct danaus_contact {
+    size_t size;            /* sizeof(danaus_contact), so that fields can be added */
     const char *address;    /* HOST:PORT or [IPV6]:PORT */
     const char *key_file;   /* the default is DANAUS_KEY_FILE, or else the user's own key */
     bool trust_all;         /* use no key: anyone who can connect is obeyed */
     const char *advertised; /* to listen: what others dial, if that is not `address` */
     const int *socket;      /* to listen: one that is bound already, which the node takes over */
-} danaus_endpoint;
+} danaus_contact;
 
 enum { DANAUS_ADDRESS_BYTES = 320 };
 
@@ -39,7 +39,7 @@ DANAUS_API uint64_t danaus_node_gateway(const danaus_node *node);
 DANAUS_API danaus_status danaus_node_reserve_near(danaus_node *node, uint64_t *id, int *listener);
 
 /* Gateways only. Accepts other hosts there, and gives the address that they dial. */
-DANAUS_API danaus_status danaus_node_listen(danaus_node *node, const danaus_endpoint *endpoint,
+DANAUS_API danaus_status danaus_node_listen(danaus_node *node, const danaus_contact *contact,
                                             char address[DANAUS_ADDRESS_BYTES]);
 
 /* ---- Procs on another host ---- */
@@ -54,7 +54,7 @@ DANAUS_API uint64_t danaus_node_new_host(danaus_node *node);
  *
  * This node's gateway starts to listen too, on the address from which it dials. */
 DANAUS_API danaus_status danaus_node_locate(danaus_node *node, uint64_t host,
-                                            const danaus_endpoint *endpoint, uint64_t timeout_ns,
+                                            const danaus_contact *contact, uint64_t timeout_ns,
                                             uint64_t *gateway);
 
 /* Harmless once the host has been located. */
