@@ -22,7 +22,7 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-def _prepare_child():
+def die_with_parent():
     # A shell's background job inherits an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # An endless run must not outlive a pytest that is killed.
@@ -30,17 +30,17 @@ def _prepare_child():
 
 
 class Run:
-    def __init__(self, out, *flags, command="train", env=None, **popen):
+    def __init__(self, out, *flags, command="train", env=None, within=list, **popen):
         self.out = out
         self._output = out.with_name(f"{out.name}.output")
         self._events, self._read = [], 0
         words = [sys.executable, "-m", "danaus", command, "--out", out, *flags]
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
-                [str(word) for word in words],
+                within([str(word) for word in words]),
                 env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
                 start_new_session=True,
-                preexec_fn=_prepare_child,
+                preexec_fn=die_with_parent,
                 **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | popen,
             )
 
@@ -97,6 +97,13 @@ class Run:
             f"a commit by {replicas}",
         )[0]
 
+    def wait_for_failure_after(self, fault):
+        who = {"role": "lighthouse"} if fault["replica"] is None else {"replica": fault["replica"]}
+        self.until(
+            lambda: any(failure["t"] >= fault["t"] for failure in self.of("proc_failed", **who)),
+            f"the failure by {fault['kind']}",
+        )
+
     def pid(self, role, **fields):
         """It waits, since what a proc does may be logged before its start is."""
         self.wait_for("proc_started", role=role, **fields)
@@ -151,6 +158,21 @@ class Run:
 def train(out, *flags, status=0, **options):
     with Run(out, *flags, **options) as run:
         return run.finish(status)
+
+
+def clean_digest(folder, steps, *flags):
+    """The digest of one replica with no faults, stopped after `steps` of an endless run."""
+    gates = folder / "clean-gates"
+    gates.mkdir()
+    (gates / f"pause-{steps - 1}").touch()
+    with Run(folder / "clean", "--replicas", 1, *ENDLESS, *flags, env=gated(gates)) as clean:
+        clean.wait_for("commit", step=steps - 1)
+        clean.interrupt()
+        clean.wait_for("stopping")
+        (gates / f"pause-{steps - 1}").unlink()
+        clean.finish(130)
+    assert clean.summary["steps"] == steps
+    return clean.digest
 
 
 def is_gone(process):

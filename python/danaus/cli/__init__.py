@@ -17,7 +17,7 @@ def _application(wanted: str | None) -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     application.callback()(lambda: None)
-    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    names = [module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"]
     # Importing only the command that runs keeps its start short.
     for name in [wanted] if wanted in names else names:
         module = importlib.import_module(f"{__name__}.{name}")

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from danaus._collective import MAX_MEMBERS
+from danaus.cli import _hosts
 from danaus.cli.run import CONTEXT_SETTINGS, check_program
 from danaus.compat import install
 from danaus.errors import UsageError
@@ -17,6 +18,7 @@ from danaus.launch.script import Script
 from danaus.replicas import controller, faults
 from danaus.replicas.job import FaultPlan, Job
 from danaus.replicas.views import say
+from danaus.replicas.where import Where
 from danaus.train.preparation import check_name, new_directory
 from danaus.train.settings import seconds
 
@@ -26,9 +28,10 @@ _TORCH_PRELOAD = ("torch", "torch._dynamo", "danaus.ft.manager")
 
 
 def command(
+    context: typer.Context,
     program: Annotated[list[str], typer.Argument(help="SCRIPT or -m MODULE, then its arguments.")],
     replicas: Annotated[int, typer.Option(min=1, max=MAX_MEMBERS, help="Copies of it.")] = 2,
-    procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes a replica.")] = 1,
+    procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes a host of a replica.")] = 1,
     min_replicas: Annotated[int, typer.Option(min=1, help="The smallest quorum.")] = 1,
     compat: Annotated[bool, typer.Option("--compat", help="Make `import torchft` work.")] = False,
     preload: Annotated[
@@ -46,6 +49,14 @@ def command(
     join_timeout: Annotated[
         str, typer.Option(metavar="T", help="How long the first quorum waits for all.")
     ] = "60s",
+    on: _hosts.On = None,
+    on_option: _hosts.OnOption = None,
+    hosts: _hosts.Hosts = None,
+    hosts_per_replica: _hosts.HostsPerReplica = None,
+    replicas_per_host: _hosts.ReplicasPerHost = None,
+    spares: _hosts.Spares = None,
+    gpus: _hosts.Gpus = None,
+    host_timeout: _hosts.HostTimeout = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory.")] = None,
 ) -> int:
     """Run your own training script on replicas that are restarted when they fail."""
@@ -57,21 +68,25 @@ def command(
     kinds = _kinds(fault)
     if replicas == 1 and set(kinds) - {"lighthouse"}:
         raise UsageError("--fault needs --replicas 2 or more: it never takes the last holder")
+    where = Where(**_hosts.given(context.params)).with_agents_for(kinds)
+    where.check_hosts(replicas, kinds)
     if compat:
         install()
     directory = (out or new_directory()).absolute()
+    ranks = procs * where.hosts_per_replica
     job = Job(
-        title=f"Running {shlex.join(program)} on {replicas} x {procs} procs, in {directory}",
+        title=f"Running {shlex.join(program)} on {replicas} x {ranks} procs, in {directory}",
         out=directory,
         replicas=replicas,
         procs=procs,
         work=partial(Script, program, directory.name),
         preload=_preload(preload or []),
-        env=_environment(replicas * procs),
+        env=_environment(),
         min_replicas=min_replicas,
         join_timeout=_duration("join_timeout", join_timeout),
         hang_timeout=_duration("hang_timeout", hang_timeout) if hang_timeout else None,
         faults=FaultPlan(kinds, _duration("fault_every", fault_every), max_faults, seed),
+        where=where,
     )
     _claim(directory)
     outcome = controller.run(job)
@@ -105,15 +120,11 @@ def _preload(modules: list[str]) -> tuple[str, ...]:
     return (Script.__module__, *(_TORCH_PRELOAD if find_spec("torch") else ()), *modules)
 
 
-def _environment(procs: int) -> dict[str, str]:
-    """Defaults, which the user's own variables override."""
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // procs)),
-        # numpy would start threads at import, and a template must have none.
-        "OPENBLAS_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+def _environment() -> dict[str, str]:
+    """The user's own variables, in place of the run's choices."""
+    chosen = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GLOO_SOCKET_IFNAME")
+    # numpy would start threads at import, and a template must have none.
+    return {"OPENBLAS_NUM_THREADS": "1"} | {n: os.environ[n] for n in chosen if n in os.environ}
 
 
 def _claim(directory: Path) -> None:

@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from danaus.cli import _hosts
 from danaus.errors import UsageError
 from danaus.replicas import faults
+from danaus.replicas.where import flag
 from danaus.train.preparation import prepared
 from danaus.train.presets import PRESETS
-from danaus.train.settings import SYNCS, Settings, flag, seconds
+from danaus.train.settings import SYNCS, Settings, seconds
 
 _DURATIONS = ("fault_every", "hang_timeout", "join_timeout")
 _LIBRARIES = ("numpy", "safetensors", "tokenizers", "torch", "transformers")
@@ -32,7 +34,8 @@ def command(
         int | None, _option("N", "Replicas, each with a whole model.", Settings.replicas)
     ] = None,
     procs: Annotated[
-        int | None, _option("N", "Processes a replica, sharded with FSDP2.", Settings.procs)
+        int | None,
+        _option("N", "Processes a host of a replica, for FSDP2.", Settings.procs),
     ] = None,
     steps: Annotated[int | None, _option("N", "Optimizer steps to commit.", Settings.steps)] = None,
     model: Annotated[str | None, _option("M", f"{', '.join(PRESETS)}.", Settings.model)] = None,
@@ -87,16 +90,17 @@ def command(
     resume: Annotated[
         bool | None, _switch("--resume", "Go on from the newest whole checkpoint in --out.")
     ] = None,
-    on: Annotated[str | None, _option("WHERE", "Where hosts come from.", "local")] = None,
-    hosts: Annotated[str | None, typer.Option(hidden=True)] = None,
-    hosts_per_replica: Annotated[int | None, typer.Option(hidden=True)] = None,
+    on: _hosts.On = None,
+    on_option: _hosts.OnOption = None,
+    hosts: _hosts.Hosts = None,
+    hosts_per_replica: _hosts.HostsPerReplica = None,
+    replicas_per_host: _hosts.ReplicasPerHost = None,
+    spares: _hosts.Spares = None,
+    gpus: _hosts.Gpus = None,
+    host_timeout: _hosts.HostTimeout = None,
     out: Annotated[str | None, _option("DIR", "The run directory.", "runs/<time>")] = None,
 ) -> int:
     """Train a Llama on replicas that survive faults."""
-    if on not in (None, "local") or hosts is not None or hosts_per_replica not in (None, 1):
-        raise UsageError(
-            "a run has one host: --on, --hosts and --hosts-per-replica are not offered yet"
-        )
     for library in _LIBRARIES:
         if importlib.util.find_spec(library) is None:
             raise UsageError(f"training needs {library}: pip install 'danaus[train]'")
@@ -120,7 +124,7 @@ def _given(context: typer.Context) -> dict[str, Any]:
     if "fault" in given:
         kinds = (kind.strip() for kinds in given["fault"] for kind in kinds.split(","))
         given["fault"] = tuple(dict.fromkeys(kind for kind in kinds if kind != "none"))
-    return given
+    return given | _hosts.given(context.params)
 
 
 def _path(field: str, text: str) -> str:

@@ -17,6 +17,10 @@ class StateLostError(EvictedError):
     """Every replica that held the state is gone, so the run must go back to a checkpoint."""
 
 
+class PreemptedError(EvictedError):
+    """This replica has left the run after a commit, because its host is being taken away."""
+
+
 class PoisonedError(EvictedError):
     """A microbatch gave a non-finite gradient twice. The last commit's state is intact."""
 

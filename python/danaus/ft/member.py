@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 
-from danaus import _collective, _quorum
+from danaus import _collective, _link, _notices, _quorum
 from danaus.errors import AbortedError, ClosedError, FencedError, PeerError
 from danaus.ft import _rendezvous
 from danaus.ft._donor import Donor
@@ -23,6 +23,7 @@ from danaus.ft._records import (
     HealReport,
     Outcome,
     PoisonedError,
+    PreemptedError,
     Replay,
     StateLostError,
     Step,
@@ -38,6 +39,7 @@ __all__ = [
     "Member",
     "Outcome",
     "PoisonedError",
+    "PreemptedError",
     "Replay",
     "StateLostError",
     "Step",
@@ -256,6 +258,8 @@ class Member:
 
     def refresh(self) -> Step | None:
         """As `begin`, but takes up any change of the quorum, which aborts pending collectives."""
+        if self._step is None and _notices.leave.is_set():
+            self._leave_host()
         while True:
             try:
                 if self._plan is None:
@@ -275,6 +279,10 @@ class Member:
             self.vote(reject=True)
             self.refresh()
         return False
+
+    def on_all_ranks(self, fact: bool) -> bool:
+        """Whether every rank of this replica says so. All must ask."""
+        return self._siblings.all(fact)
 
     def wait(self, work: _collective.Work) -> bool:
         """Waits for a collective, and tells whether it worked. Waiting here is no hang."""
@@ -388,6 +396,7 @@ class Member:
         if incarnation is None:
             # The clock makes a slot's incarnations rise with no one to count them.
             incarnation = secrets.randbits(62) + 1 if self._slot is None else time.time_ns()
+        _link.join(self._address)
         with ExitStack() as opened:
             group = opened.enter_context(closing(_collective.Group(self._timeout)))
             donor = opened.enter_context(closing(Donor(self._state, self._log_bytes)))
@@ -406,6 +415,14 @@ class Member:
             self._opened = opened.pop_all()
         self._group, self._donor, self._siblings = group, donor, siblings
         self._evicted = False
+
+    def _leave_host(self) -> None:
+        # After the last commit there is only the final state to serve, and to save.
+        if not (plan := self._plan) or plan.finished:
+            return
+        if any(peer.holder and peer.replica != plan.me.replica for peer in plan.members):
+            self.close()
+            raise PreemptedError("this replica has left the run: its host is being taken away")
 
     def _disconnect(self, failed: bool) -> None:
         self._step = None

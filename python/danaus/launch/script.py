@@ -57,12 +57,14 @@ class Script:
 
 def _variables(seat: Seat, run_id: str) -> dict[str, object]:
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), seat.rank),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), seat.ranks),
-        "GROUP_RANK": 0,
-        "GROUP_WORLD_SIZE": 1,
+        **dict.fromkeys(("RANK", "ROLE_RANK"), seat.rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), seat.ranks),
+        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_WORLD_SIZE": seat.local_ranks,
+        "GROUP_RANK": seat.rank // seat.local_ranks,
+        "GROUP_WORLD_SIZE": seat.hosts,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": seat.store_host,
         "MASTER_PORT": seat.store_port,
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": seat.incarnation - 1,
@@ -85,7 +87,7 @@ def _serve_store(seat: Seat) -> object:
     from torch.distributed import TCPStore
 
     return TCPStore(
-        "127.0.0.1",
+        seat.store_host,
         seat.store_port,
         is_master=True,
         wait_for_workers=False,

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 
-FROM_OUTSIDE = ("kill", "freeze", "lighthouse")
+FROM_OUTSIDE = ("kill", "freeze", "lighthouse", "host")
 FROM_INSIDE = ("segfault", "exception", "comms", "deadlock", "nan")
 KINDS = FROM_OUTSIDE + FROM_INSIDE
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
-from danaus.actor import MeshFailure, Port, SupervisionError, this_host
+from danaus.actor import MeshFailure, Port, SupervisionError
+from danaus.replicas.berth import Berth, spawn_trainers
 from danaus.replicas.job import Event, Failure, Job
 from danaus.replicas.seat import Seat
 from danaus.replicas.worker import Attendant, Raised, Worker
@@ -19,23 +19,23 @@ _CLEAN_EXIT = "exited with status 0"
 
 
 class Incarnation:
-    def __init__(self, job: Job, seat: Seat, events: Port[Event]) -> None:
+    def __init__(self, job: Job, seat: Seat, berths: Sequence[Berth], events: Port[Event]) -> None:
         self.seat = seat
+        self.hosts = [berth.host for berth in berths for _ in range(job.procs)]
+        """By rank."""
+        self.dismissed = False
+        """It was told to leave its host, so its end is no failure."""
+        self._berths = berths
         self.name = f"replica-{seat.replica}.{seat.incarnation}"
         self.pids: list[int] = []
         self._is_script = job.steps is None
-        self._exited = [asyncio.Event() for _ in range(job.procs)]
+        self._exited = [asyncio.Event() for _ in range(job.ranks)]
         self._signalled = False
         self._verdict: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
-        self._procs = this_host().spawn_procs(
-            {"ranks": job.procs},
-            name=f"{self.name}.procs",
-            preload=(Worker.__module__, *job.preload),
-            env=dict(job.env),
-            log_dir=job.out / "logs",
-        )
-        self._workers = self._procs.spawn(f"{self.name}.worker", Worker, job.work, events)
-        self._attendants = self._procs.spawn(f"{self.name}.attendant", Attendant)
+        self._procs = spawn_trainers(job, berths, f"{self.name}.procs", job.procs)
+        workers = self._procs.spawn(f"{self.name}.worker", Worker, job.work, events)
+        attendants = self._procs.spawn(f"{self.name}.attendant", Attendant)
+        self._workers, self._attendants = _in_a_row(workers), _in_a_row(attendants)
 
     async def started(self) -> None:
         self.pids = await self._procs.pids
@@ -44,15 +44,16 @@ class Incarnation:
         """Gives rank 0's result once all ranks have one, or else the first Failure."""
 
         async def work() -> Any:
-            port = await self._workers.slice(ranks=0).open_store_port.call_one()
-            return await self._on_every_rank("run", replace(self.seat, store_port=port))
+            host, port = await self._workers.slice(ranks=0).open_store.call_one(self.seat)
+            self.seat = replace(self.seat, store_host=host, store_port=port)
+            return await self._on_every_rank("run", self._seat_of)
 
         result = await self._unless_condemned(work())
         return result.failure if isinstance(result, Raised) else result
 
     async def invoke(self, method: str) -> Any:
         """Gives rank 0's result, or Raised, or the Failure that has ended the incarnation."""
-        return await self._unless_condemned(self._on_every_rank("invoke", method))
+        return await self._unless_condemned(self._on_every_rank("invoke", lambda _: method))
 
     async def failure(self) -> Failure:
         return await asyncio.shield(self._verdict)
@@ -77,11 +78,23 @@ class Incarnation:
             self._attendants.slice(ranks=rank).arm.call_one(kind)
 
     def send_signal(self, number: signal.Signals, rank: int | None = None) -> None:
-        for pid in self.pids if rank is None else self.pids[rank : rank + 1]:
+        for each, pid in enumerate(self.pids):
             # A proc that could not be started has pid 0, which would mean our own group.
-            if pid > 0 and not self._verdict.done():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
+            if rank in (None, each) and pid > 0 and not self._verdict.done():
+                self._berth_of(each).send_signal(pid, number)
+
+    def dismiss(self, at_once: bool) -> None:
+        self.dismissed = True
+        if at_once:
+            self.condemn(Failure("its host is leaving"))
+        with contextlib.suppress(SupervisionError):
+            self._attendants.ask_to_leave.call()
+
+    def ask_to_save(self) -> None:
+        if self._is_script:
+            self.send_signal(signal.SIGTERM)
+        with contextlib.suppress(SupervisionError):
+            self._attendants.ask_to_save.call()
 
     def pass_on(self, number: signal.Signals) -> None:
         """Signals every rank, and has `wait_for_ranks` give each the time to act on it."""
@@ -99,11 +112,20 @@ class Incarnation:
             await asyncio.gather(*map(see_off, range(self.seat.ranks)))
 
     async def stop(self) -> None:
-        await self._procs.stop()
+        with contextlib.suppress(SupervisionError):
+            await self._procs.stop()
 
     def kill(self) -> None:
         self.condemn(Failure("ended by its supervisor"))
         self._procs.kill()
+
+    def _berth_of(self, rank: int) -> Berth:
+        return self._berths[rank // self.seat.local_ranks]
+
+    def _seat_of(self, rank: int) -> Seat:
+        berth, procs = self._berth_of(rank), self.seat.local_ranks
+        index = berth.slot * procs + rank % procs
+        return replace(self.seat, rank=rank, host_index=index, host_procs=berth.slots * procs)
 
     async def _unless_condemned(self, work: Coroutine[Any, Any, Any]) -> Any:
         working = asyncio.create_task(work)
@@ -122,9 +144,9 @@ class Incarnation:
             await self._exited[rank].wait()
             return None
 
-    async def _on_every_rank(self, endpoint: str, argument: object) -> Any:
+    async def _on_every_rank(self, endpoint: str, argument: Callable[[int], object]) -> Any:
         calls = [
-            asyncio.create_task(self._call(self._workers, rank, endpoint, argument))
+            asyncio.create_task(self._call(self._workers, rank, endpoint, argument(rank)))
             for rank in range(self.seat.ranks)
         ]
         try:
@@ -153,3 +175,8 @@ class Incarnation:
                         return min(primary, key=lambda raised: raised.at)
                     await asyncio.sleep(0.01)
         return first
+
+
+def _in_a_row(actors: Any) -> Any:
+    """Ranks run through the hosts in order."""
+    return actors.flatten("ranks")

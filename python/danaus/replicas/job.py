@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from danaus.replicas.seat import Seat
+from danaus.replicas.where import Where
 
 Event = dict[str, Any]
 Report = Callable[[Event], None]
@@ -31,6 +32,7 @@ class Job:
     out: Path
     replicas: int
     procs: int
+    """On each host of a replica."""
     work: Callable[[Seat, Report], Work]
     steps: int | None = None
     """With None the work is a script, which ends when it likes and keeps its own checkpoints."""
@@ -43,6 +45,15 @@ class Job:
     join_timeout: float = 60.0
     hang_timeout: float | None = None
     faults: FaultPlan = FaultPlan()
+    where: Where = field(default_factory=Where)
+    check_host: Callable[[], None] | None = None
+    """Runs on each worker's host, and raises UsageError if the work cannot be done there."""
+    key_file: str | None = None
+    """The key that the workers hold."""
+
+    @property
+    def ranks(self) -> int:
+        return self.procs * self.where.hosts_per_replica
 
 
 @dataclass(frozen=True)
@@ -76,3 +87,8 @@ class Outcome:
     """What each of the job's closing methods returned in rank 0; None if it raised."""
     errors: tuple[str, ...]
     signal: int | None
+
+    @classmethod
+    def of_nothing(cls, *errors: str, signal: int | None = None) -> "Outcome":
+        """For a run that ended before it had hosts."""
+        return cls(Totals(0, 0, None, 0, 0.0, 0.0, 0.0), {}, {}, errors, signal)

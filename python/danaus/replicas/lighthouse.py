@@ -38,7 +38,7 @@ class LighthouseActor(Actor):
 class Keeper:
     """Starts each Lighthouse at one address and on one state file, so that it takes over."""
 
-    def __init__(self, job: Job, on_start: Callable[[int], None]) -> None:
+    def __init__(self, job: Job, ip: str, on_start: Callable[[int], None]) -> None:
         self._job, self._on_start = job, on_start
         self._folder = job.out / ".lighthouse"
         self._orders: dict[tuple[str, int | None], tuple[int, ...]] = {}
@@ -47,12 +47,13 @@ class Keeper:
         self.pid = 0
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(mode=0o700)
-        self.key_file = os.environ.get("DANAUS_KEY_FILE") or self._make_key()
+        self.key_file = job.key_file or os.environ.get("DANAUS_KEY_FILE") or self._make_key()
         # Bound but not listening: it keeps the port for us while there is no Lighthouse.
-        self._reservation = socket.socket()
+        self._reservation = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
-        self.address = "{}:{}".format(*self._reservation.getsockname())
+        self._reservation.bind((ip, 0))
+        port = self._reservation.getsockname()[1]
+        self.address = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
         self._start()
 
     async def events(self) -> AsyncIterator[Event]:

@@ -5,12 +5,12 @@ import contextlib
 import os
 import signal
 import time
-import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from danaus import _link
 from danaus.actor import (
     Actor,
     Channel,
@@ -21,7 +21,11 @@ from danaus.actor import (
     this_host,
 )
 from danaus.replicas import lighthouse
-from danaus.replicas.injector import Injector
+from danaus.replicas.duties import Duties
+from danaus.replicas.fleet import Fleet, Supply
+from danaus.replicas.host import HostError
+from danaus.replicas.housing import Housing
+from danaus.replicas.injector import Fault, Injector
 from danaus.replicas.job import Event, Failure, Job, Outcome
 from danaus.replicas.record import Record
 from danaus.replicas.replica import Replica
@@ -33,24 +37,28 @@ _SCRIPT_GRACE_SECONDS = 30.0
 _STALL_SECONDS = 30.0
 _CLEAN_UP_SECONDS = 300.0
 _LEAST_START_SECONDS = 300.0
+_GOODBYE_SECONDS = 5.0
 _TRIES = len(BACK_OFF)
 _EVICTIONS = {
     "hang": "it made no progress, so it was taken for hung",
     "silent": "it fell silent, and was fenced",
     "nan": "its gradient was not finite",
     "diverged": "its weights differ from the other replicas'",
+    "unreachable": "it could not reach the other replicas",
     "state_lost": "every holder of the state was lost before it had healed",
 }
 
 
 class Orchestrator(Actor):
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._injector = Injector(job.faults, job.procs)
+    def __init__(self, job: Job, workers: Sequence[str], supply: Supply | None) -> None:
+        self._job, self._workers = job, workers
+        self._injector = Injector(job.faults, job.ranks)
         self._replicas: list[Replica] = []
-        self._changed = asyncio.Event()
+        self._duties = Duties(self._fail)
+        self._record = Record(job)
+        self._fleet = Fleet(job, supply, self._record, self._duties)
+        self._housing = Housing(job, self._fleet, self._replicas, self._record, self._duties)
         self._over = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
         self._errors: list[str] = []
         self._closing: dict[str, Any] = {}
         self._signal: signal.Signals | None = None
@@ -65,27 +73,18 @@ class Orchestrator(Actor):
 
     @concurrent_endpoint
     async def run(self) -> Outcome:
-        self._record = record = Record(self._job)
+        record = self._record
         record.proc("proc_started", "controller", os.getpid())
-        self._keeper = keeper = lighthouse.Keeper(self._job, self._lighthouse_started)
-        self._agent_pid = this_host().agent_pid
         try:
-            job = replace(self._job, env={**self._job.env, "DANAUS_KEY_FILE": keeper.key_file})
-            port, self._news = Channel[Event].open()
-            self._replicas = [Replica(job, n, keeper.address, port) for n in range(job.replicas)]
-            record.proc("proc_started", "agent", self._agent_pid)
-            for replica in self._replicas:
-                self._start_supervisor(replica)
-            for duty in (self._hear_lighthouse, self._hear_replicas, self._watch, self._conclude):
-                self._background(duty())
-            self._background(self._inject_faults())
+            self._duties.start(self._start())
             await self._over.wait()
         finally:
             self._over.set()
-            for task in self._tasks:
-                task.cancel()
+            self._duties.cancel()
             await asyncio.gather(*(replica.kill() for replica in self._replicas))
-            await keeper.close()
+            await self._fleet.close(_GOODBYE_SECONDS)
+            if self._replicas:
+                await self._keeper.close()
             if trouble := record.close():
                 self._errors.append(trouble)
         results = {r.number: r.result for r in self._replicas if r.state == "finished"}
@@ -105,11 +104,12 @@ class Orchestrator(Actor):
             asyncio.get_running_loop().call_later(_SCRIPT_GRACE_SECONDS, self._over.set)
         else:
             self._keeper.order("request_stop")
-        self._background(self._announce_stop(number))
-        self._changed.set()
+        self._duties.start(self._announce_stop(number))
+        self._duties.announce_change()
 
     def __supervise__(self, failure: MeshFailure) -> bool:
-        if self._over.is_set():
+        self._fleet.notice(failure)
+        if self._over.is_set() or not self._replicas:
             return True
         account = {"cause": failure.cause, "traceback": failure.traceback or None}
         if this_host().agent_pid != self._agent_pid:
@@ -125,25 +125,35 @@ class Orchestrator(Actor):
                     self._supervisor_failed(replica, failure)
         return True
 
-    def _background(self, duty: Coroutine[Any, Any, None]) -> None:
-        def ended(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()):
-                self._fail("".join(traceback.format_exception(error)))
-
-        task = asyncio.create_task(duty)
-        self._tasks.add(task)
-        task.add_done_callback(ended)
+    async def _start(self) -> None:
+        job = self._job
+        try:
+            if self._workers:
+                await self._fleet.open(self._workers)
+            self._keeper = keeper = lighthouse.Keeper(
+                job, _address_facing(self._workers), self._lighthouse_started
+            )
+        except (HostError, OSError, ValueError) as error:
+            self._fail(str(error))
+            return
+        self._agent_pid = this_host().agent_pid
+        if job.where.is_local:
+            job = replace(job, env={**job.env, "DANAUS_KEY_FILE": keeper.key_file})
+        port, self._news = Channel[Event].open()
+        self._replicas += [Replica(job, n, keeper.address, port) for n in range(job.replicas)]
+        self._record.proc("proc_started", "agent", self._agent_pid)
+        for replica in self._replicas:
+            self._start_supervisor(replica)
+        for duty in (self._hear_lighthouse, self._hear_replicas, self._watch, self._conclude):
+            self._duties.start(duty())
+        self._duties.start(self._inject_faults())
+        if self._workers:
+            self._duties.start(self._evacuate())
 
     def _fail(self, error: str) -> None:
         if not self._over.is_set():
             self._errors.append(error)
             self._over.set()
-
-    async def _until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            self._changed.clear()
-            await self._changed.wait()
 
     def _in_state(self, *states: str) -> list[Replica]:
         return [replica for replica in self._replicas if replica.state in states]
@@ -159,7 +169,7 @@ class Orchestrator(Actor):
             self._record.proc("proc_started", "supervisor", pid, replica=replica.number)
 
         replica.start_supervisor()
-        self._background(announce())
+        self._duties.start(announce())
 
     def _supervisor_failed(self, replica: Replica, failure: MeshFailure) -> None:
         needed = replica.state != "given up" and (self._job.steps or replica.state != "finished")
@@ -192,7 +202,7 @@ class Orchestrator(Actor):
                 return
             if not self._doomed or event["event"] == "evicted":
                 getattr(self, f"_on_{event['event']}")(event)
-                self._changed.set()
+                self._duties.announce_change()
 
     def _on_founded(self, event: Event) -> None:
         step = event["step"]
@@ -224,17 +234,17 @@ class Orchestrator(Actor):
     def _on_evicted(self, event: Event) -> None:
         replica, incarnation = self._replicas[event["replica"]], event["incarnation"]
         replica.evicted = max(replica.evicted, incarnation)
-        if event["reason"] == "left":
+        if event["reason"] == "left" and replica.dismissed < incarnation:
             replica.left = incarnation
         if self._job.steps is None and event["reason"] in ("left", "died"):
-            self._background(self._bound_clean_up(replica, incarnation, event["step"]))
+            self._duties.start(self._bound_clean_up(replica, incarnation, event["step"]))
         self._end_incarnation(event)
 
     async def _bound_clean_up(self, replica: Replica, incarnation: int, step: int) -> None:
         """A script may hang on its way out. Once the training is over, it may take its time."""
         limit = self._job.hang_timeout or _CLEAN_UP_SECONDS
         await asyncio.sleep(limit)
-        await self._until(lambda: self._founded and self._record.progress.step > step)
+        await self._duties.until(lambda: self._founded and self._record.progress.step > step)
         if replica.state == "running":
             replica.tell("evict", incarnation, f"it left the run, and had not ended in {limit:g} s")
 
@@ -282,13 +292,13 @@ class Orchestrator(Actor):
 
     def _end_latecomers(self) -> None:
         """The script has ended elsewhere, so a replica that is behind would only start it over."""
-        for replica in self._in_state("down", "running"):
+        for replica in self._in_state("down", "waiting", "running"):
             if replica.left != replica.incarnation or not replica.left:
                 replica.tell("rest", signal.SIGKILL)
 
     def _end_stranded(self) -> None:
         """Those that start over while too few are left for a quorum would wait for ever."""
-        too_few = len(self._in_state("down", "running")) < self._job.min_replicas
+        too_few = len(self._in_state("down", "waiting", "running")) < self._job.min_replicas
         if too_few and self._in_state("finished") and self._loss_of_state and not self._founded:
             self._end_latecomers()
 
@@ -296,12 +306,12 @@ class Orchestrator(Actor):
         """Ends the run once the causes are in: the Lighthouse sees a death before its account."""
 
         async def explain() -> None:
-            await self._until(lambda: not any(r.unexplained for r in self._replicas))
+            await self._duties.until(lambda: not any(r.unexplained for r in self._replicas))
             causes = [r.account(r.last_failure) for r in self._replicas if r.last_failure]
             self._fail("\n  ".join([error, *causes]))
 
         self._doomed = True
-        self._background(explain())
+        self._duties.start(explain())
 
     async def _hear_replicas(self) -> None:
         while True:
@@ -312,22 +322,24 @@ class Orchestrator(Actor):
             replica = self._replicas[message["replica"]]
             if message["incarnation"] >= replica.incarnation:
                 getattr(self, f"_on_replica_{message['news']}")(replica, message)
-                self._changed.set()
+                self._duties.announce_change()
 
     def _on_replica_started(self, replica: Replica, news: Event) -> None:
         replica.state, replica.incarnation = "running", news["incarnation"]
         replica.seen_at = time.monotonic()
-        for rank, pid in enumerate(news["pids"]):
-            self._record.proc("proc_started", "trainer", pid, **_about(news), rank=rank)
+        for rank, (pid, host) in enumerate(zip(news["pids"], news["hosts"], strict=True)):
+            self._record.proc("proc_started", "trainer", pid, **_about(news), rank=rank, host=host)
         self._end_stranded()
 
     def _on_replica_failed(self, replica: Replica, news: Event) -> None:
         failure: Failure = news["failure"]
         # A supervisor can outlive the agent for long enough to be the first with the news.
-        if failure.cause.startswith(f"was lost with its host agent (pid {self._agent_pid})"):
+        ours = f"was lost with its host agent (pid {self._agent_pid})"
+        if self._job.where.is_local and failure.cause.startswith(ours):
             self._agent_lost(failure.cause)
             return
-        self._record.proc("proc_failed", "trainer", news["pid"], **_about(news), **vars(failure))
+        account = {"host": news["host"], **_about(news), **vars(failure)}
+        self._record.proc("proc_failed", "trainer", news["pid"], **account)
         self._replica_failed(replica, failure)
         if not self._signal and not self._in_state("finished"):
             for resting in self._in_state("resting"):
@@ -339,22 +351,37 @@ class Orchestrator(Actor):
         self._record.note("replica_finished", **_about(news))
         if self._job.steps is None:
             self._keeper.order("give_up", replica.number)
+            self._housing.release(replica)
             self._end_stranded()
 
     def _on_replica_resting(self, replica: Replica, news: Event) -> None:
         replica.state = "resting"
+        self._housing.release(replica)
+
+    def _on_replica_unplaced(self, replica: Replica, news: Event) -> None:
+        self._housing.place(replica)
+
+    def _on_replica_vacated(self, replica: Replica, news: Event) -> None:
+        replica.state = "down"
+        self._record.note("replica_left", **_about(news))
+        self._keeper.order("confirm_dead", replica.number, replica.incarnation)
+        self._injector.failed(replica.number)
 
     def _on_replica_exhausted(self, replica: Replica, news: Event) -> None:
-        self._give_up(replica)
+        if self._workers and self._housing.move(replica):
+            replica.serve()
+        else:
+            self._give_up(replica)
 
     def _replica_failed(self, replica: Replica, failure: Failure) -> None:
         replica.failed(failure)
         self._keeper.order("confirm_dead", replica.number, replica.incarnation)
         self._injector.failed(replica.number)
-        self._changed.set()
+        self._duties.announce_change()
 
     def _give_up(self, replica: Replica) -> None:
         replica.state = "given up"
+        self._housing.release(replica)
         first = replica.first_failure or replica.last_failure
         assert first is not None
         self._first_cause = self._first_cause or replica.account(first)
@@ -372,6 +399,7 @@ class Orchestrator(Actor):
         while True:
             self._record.refresh()
             await asyncio.sleep(_TICK_SECONDS)
+            self._end_if_homeless()
             unseen = [r for r in self._in_state("running") if time.monotonic() > r.seen_at + limit]
             if unseen and self._job.steps and (status := await self._keeper.status()):
                 for replica in unseen:
@@ -380,35 +408,62 @@ class Orchestrator(Actor):
                         cause = f"it did not reach the Lighthouse in {limit:g} s"
                         replica.tell("evict", replica.incarnation, cause)
 
+    def _end_if_homeless(self) -> None:
+        housed = self._in_state("down", "running", "finished")
+        too_few = self._in_state("waiting") and len(housed) < self._job.min_replicas
+        if too_few and not self._fleet.expects_hosts():
+            self._fail(f"too few hosts are left: {self._fleet.last_loss}")
+
+    async def _evacuate(self) -> None:
+        while True:
+            await self._duties.until(self._housing.threatened)
+            status = await self._keeper.status()
+            if status and not (status["finished"] or self._signal):
+                self._housing.evacuate(status["holders"])
+            await asyncio.sleep(_TICK_SECONDS)
+
     async def _inject_faults(self) -> None:
         while True:
-            await self._until(lambda: self._injector.due_at() and not self._steps_ended)
+            await self._duties.until(lambda: self._injector.due_at() and not self._steps_ended)
             await asyncio.sleep(max((self._injector.due_at() or 0) - time.time(), 0.01))
             status = await self._keeper.status()
             if not status or status["finished"] or self._signal or not self._keeper.pid:
                 continue
             # Or injected faults alone could have a replica given up.
-            healthy = {r.number for r in self._replicas if r.healthy and r.proven}
+            healthy = {
+                r.number for r in self._replicas if r.healthy and r.proven and not r.is_leaving
+            }
             if fault := self._injector.choose(healthy & set(status["holders"]), time.time()):
-                self._record.note("fault_injected", kind=fault.kind, replica=fault.replica)
-                if fault.replica is None:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(self._keeper.pid, signal.SIGKILL)
-                else:
-                    victim = self._replicas[fault.replica]
-                    victim.tell("inject", victim.incarnation, fault.kind, fault.rank)
+                self._inject(fault)
+
+    def _inject(self, fault: Fault) -> None:
+        self._record.note("fault_injected", kind=fault.kind, replica=fault.replica)
+        if fault.replica is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._keeper.pid, signal.SIGKILL)
+            return
+        victim = self._replicas[fault.replica]
+        if fault.kind == "host":
+            self._fleet.crash(self._housing.host_of(victim, fault.rank))
+        else:
+            victim.tell("inject", victim.incarnation, fault.kind, fault.rank)
 
     async def _conclude(self) -> None:
         if self._job.steps is None:
-            await self._until(lambda: not self._in_state("down", "running"))
+            await self._duties.until(self._scripts_are_over)
         else:
             while method := await self._next_closing():
                 await self._close_with(method)
         self._over.set()
 
+    def _scripts_are_over(self) -> bool:
+        """One that waits for a host has nothing left to do once another has finished."""
+        awaited = self._in_state("waiting") and not self._in_state("finished")
+        return not (awaited or self._in_state("down", "running"))
+
     async def _next_closing(self) -> str | None:
         """Asked anew each time: after a rollback, the steps may end in another way."""
-        await self._until(self._can_close)
+        await self._duties.until(self._can_close)
         methods = self._job.closing.get(self._steps_ended or "", ())
         return next((method for method in methods if method not in self._closing), None)
 
@@ -431,7 +486,13 @@ class Orchestrator(Actor):
             if not isinstance(result, Failure):
                 self._closing[method] = result
                 return
-        await self._until(partial(replica.has_failed_since, known))
+        await self._duties.until(partial(replica.has_failed_since, known))
+
+
+def _address_facing(workers: Sequence[str]) -> str:
+    """This host's own IP address, as the workers reach it."""
+    remote = [w for w in workers if w.startswith("tcp://") and not _link.is_loopback(w)]
+    return (_link.interface(remote[0]) if remote else None) or "127.0.0.1"
 
 
 def _about(news: Event) -> Event:

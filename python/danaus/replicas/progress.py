@@ -58,7 +58,10 @@ class Progress:
             self.states[replica] = "restarting"
             self.restarts[replica] += 1
             self._away_since.setdefault(replica, event["t"])
-        elif kind == "proc_started" and replica is not None and self.restarts[replica]:
+        elif kind in ("replica_left", "replica_waiting") and replica is not None:
+            self.states[replica] = "no host"
+            self._away_since.setdefault(replica, event["t"])
+        elif kind == "proc_started" and replica in self._away_since:
             self.states[replica] = "healing"
         elif kind in ("given_up", "replica_finished") and replica is not None:
             self.states[replica] = "given up" if kind == "given_up" else "finished"

@@ -27,7 +27,7 @@ class Record:
         self.add({"t": time.time(), "event": event, **fields})
 
     def proc(self, event: str, role: str, pid: int, **fields: object) -> None:
-        self.note(event, role=role, pid=pid, host=self._host, **fields)
+        self.note(event, role=role, pid=pid, **{"host": self._host, **fields})
 
     def refresh(self) -> None:
         self._view.refresh()

@@ -10,17 +10,22 @@ from danaus.replicas.lighthouse import CONTROL_PRELOAD
 from danaus.replicas.seat import Seat
 from danaus.replicas.supervisor import Supervisor
 
+State = Literal["down", "waiting", "running", "finished", "resting", "given up"]
+"""One that is down is about to start. One that is waiting has no host."""
+
 
 class Replica:
     def __init__(self, job: Job, number: int, lighthouse: str, events: Port[Event]) -> None:
         self._job, self._lighthouse, self._events = job, lighthouse, events
         self.number = number
-        self.state: Literal["down", "running", "finished", "resting", "given up"] = "down"
+        self.state: State = "down"
         self.incarnation = 0
         self.evicted = 0
         """The last incarnation that the Lighthouse has evicted."""
         self.left = 0
         """The last one that left of its own accord."""
+        self.dismissed = 0
+        """The last one that was told to leave its host."""
         self.seen_at = time.monotonic()
         """When it last started, or was known to the Lighthouse."""
         self.first_failure: Failure | None = None
@@ -31,10 +36,15 @@ class Replica:
         self.supervisors_in_a_row = 0
         self._supervisors = 0
         self._credited_after = -1
+        self._asked_to_save = 0
 
     @property
     def healthy(self) -> bool:
         return self.state == "running" and self.evicted < self.incarnation
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.dismissed >= self.incarnation
 
     @property
     def proven(self) -> bool:
@@ -63,19 +73,39 @@ class Replica:
         self.state = "down"
         self.first_failure, self.last_failure = self.first_failure or failure, failure
 
+    def dismiss(self, at_once: bool) -> None:
+        self.dismissed = self.incarnation
+        self.tell("dismiss", self.incarnation, at_once)
+
+    def ask_to_save(self) -> None:
+        if self._asked_to_save < self.incarnation:
+            self._asked_to_save = self.incarnation
+            self.tell("ask_to_save", self.incarnation)
+
     @property
     def supervisor_name(self) -> str:
         return f"supervisor-{self.number}.{self._supervisors}."
 
     def start_supervisor(self) -> None:
         job = self._job
-        seat = Seat(self.number, job.replicas, self.incarnation, job.procs, self._lighthouse)
+        seat = Seat(
+            self.number,
+            job.replicas,
+            self.incarnation,
+            job.ranks,
+            self._lighthouse,
+            hosts=job.where.hosts_per_replica,
+            preemptible=not job.where.is_local,
+        )
         self._procs = this_host().spawn_procs(
             name=f"{self.supervisor_name}proc", preload=CONTROL_PRELOAD, log_dir=job.out / "logs"
         )
         self._supervisor = self._procs.spawn(
             f"{self.supervisor_name}actor", Supervisor, job, seat, self._events
         )
+        self.serve()
+
+    def serve(self) -> None:
         with contextlib.suppress(SupervisionError):
             # Nobody waits for a reply, so an error in it fails the actor and is heard of.
             self._supervisor.serve.broadcast()

@@ -3,10 +3,12 @@
 import asyncio
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from danaus.actor import Actor, MeshFailure, Port, concurrent_endpoint, endpoint
+from danaus.replicas.berth import Berth, local_berth
 from danaus.replicas.incarnation import Incarnation
 from danaus.replicas.job import Event, Failure, Job
 from danaus.replicas.seat import Seat
@@ -17,7 +19,10 @@ _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
 class Supervisor(Actor):
-    """Restarts its replica's procs in place, and tells the orchestrator through `events`."""
+    """Restarts its replica's procs, and tells the orchestrator through `events`.
+
+    It stays on the controller's host, so it outlives the hosts that it starts them on.
+    """
 
     def __init__(self, job: Job, seat: Seat, events: Port[Event]) -> None:
         self._job, self._seat, self._events = job, seat, events
@@ -26,6 +31,8 @@ class Supervisor(Actor):
         self._failures_in_a_row = 0
         self._wanted = asyncio.Event()
         self._wanted.set()
+        self._berths: Sequence[Berth] | None = None
+        self._woken = asyncio.Event()
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._life:
@@ -35,13 +42,12 @@ class Supervisor(Actor):
     @concurrent_endpoint
     async def serve(self) -> None:
         """Returns when the replica is given up, or its script has ended."""
+        self._failures_in_a_row = 0
         while self._failures_in_a_row < len(BACK_OFF):
-            if not self._wanted.is_set():
-                self._tell("resting")
-                await self._wanted.wait()
+            berths = await self._next_berths()
             self._number += 1
             seat = replace(self._seat, incarnation=self._number)
-            self._life = life = Incarnation(self._job, seat, self._events)
+            self._life = life = Incarnation(self._job, seat, berths, self._events)
             failure = await self._live(life)
             if failure:
                 await life.wait_for_ranks()
@@ -50,10 +56,32 @@ class Supervisor(Actor):
                 return
             if not self._wanted.is_set():
                 continue
-            self._tell("failed", failure=failure, pid=life.pids[failure.rank])
+            if life.dismissed:
+                self._tell("vacated")
+                continue
+            rank = failure.rank
+            self._tell("failed", failure=failure, pid=life.pids[rank], host=life.hosts[rank])
             self._failures_in_a_row += 1
             await asyncio.sleep(BACK_OFF[self._failures_in_a_row - 1])
         self._tell("exhausted")
+
+    @endpoint
+    async def place(self, berths: Sequence[Berth], moved: bool) -> None:
+        """The answer to `unplaced`."""
+        self._berths = berths
+        self._woken.set()
+        if moved:
+            self._failures_in_a_row = 0
+
+    @endpoint
+    async def dismiss(self, incarnation: int, at_once: bool) -> None:
+        if life := self._living(incarnation):
+            life.dismiss(at_once)
+
+    @endpoint
+    async def ask_to_save(self, incarnation: int) -> None:
+        if life := self._living(incarnation):
+            life.ask_to_save()
 
     @endpoint
     async def credit(self) -> None:
@@ -78,6 +106,7 @@ class Supervisor(Actor):
     async def rest(self, with_signal: signal.Signals) -> None:
         """Signals the procs, and starts no others until `resume`."""
         self._wanted.clear()
+        self._woken.set()
         if self._life:
             self._life.pass_on(with_signal)
 
@@ -91,10 +120,25 @@ class Supervisor(Actor):
             return await life.invoke(method)
         return Failure("it has been restarted")
 
+    async def _next_berths(self) -> Sequence[Berth]:
+        """Waits until the replica is wanted, and has hosts that answer."""
+        while True:
+            if not self._wanted.is_set():
+                self._tell("resting")
+                await self._wanted.wait()
+            if self._job.where.is_local:
+                return [local_berth(self._job, self._seat.replica)]
+            self._berths = None
+            self._woken.clear()
+            self._tell("unplaced")
+            await self._woken.wait()
+            if self._berths and self._wanted.is_set():
+                return self._berths
+
     async def _live(self, life: Incarnation) -> Failure | None:
         running = asyncio.create_task(life.run())
         await life.started()
-        self._tell("started", pids=life.pids)
+        self._tell("started", pids=life.pids, hosts=life.hosts)
         if not self._wanted.is_set():
             life.send_signal(signal.SIGKILL)
         result = await running

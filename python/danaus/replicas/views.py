@@ -28,6 +28,18 @@ def sentence(event: Event) -> str | None:
             return f"injected {kind}" + ("" if replica is None else f" into replica {replica}")
         case {"event": "proc_failed", "role": "trainer", "replica": replica, "rank": rank}:
             return f"replica {replica} failed in rank {rank}: {event['cause']}"
+        case {"event": "proc_failed", "role": "agent", "host": host, "cause": cause}:
+            return f"the agent of {host} failed: {cause}"
+        case {"event": "host_lost" | "host_retired" as what, "host": host, "address": address}:
+            return f"{what.removeprefix('host_')} the host {host} ({address}): {event['cause']}"
+        case {"event": "host_preempted", "host": host, "address": address, "cause": cause}:
+            return f"the host {host} ({address}) is being taken away: {cause}"
+        case {"event": "replica_left", "replica": replica}:
+            return f"replica {replica} left its host"
+        case {"event": "replica_waiting", "replica": replica}:
+            return f"replica {replica} waits for a host"
+        case {"event": "replica_moved", "replica": replica, "hosts": hosts}:
+            return f"replica {replica} moves to {', '.join(hosts)}"
         case {"event": "proc_failed", "role": role, "cause": cause}:
             return f"a {role} failed: {cause}"
         case {"event": "heal", "replica": replica, "donors": donors, "step": step}:

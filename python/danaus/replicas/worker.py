@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from danaus import _link, _notices
 from danaus.actor import Actor, Port, current_rank, endpoint
 from danaus.errors import FencedError
 from danaus.replicas import faults
@@ -38,17 +39,21 @@ class Worker(Actor):
         self._store_fd: int | None = None
 
     @endpoint
-    def open_store_port(self) -> int:
+    def open_store(self, seat: Seat) -> tuple[str, int]:
         """Listens at once, so that no other process can take the port."""
-        listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        host = _address_for_siblings(seat)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         port: int = listener.getsockname()[1]
         self._store_fd = listener.detach()
-        return port
+        return host, port
 
     @endpoint
     def run(self, seat: Seat) -> Any:
         def work() -> Any:
-            own_seat = replace(seat, rank=self._rank, store_fd=self._store_fd)
+            interface = _link.interface_name(_address_for_siblings(seat))
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            own_seat = replace(seat, store_fd=self._store_fd)
             self._work = self._make(own_seat, self._events.send)
             return self._work.run()
 
@@ -70,7 +75,7 @@ class Worker(Actor):
         try:
             return work()
         except (Exception, KeyboardInterrupt) as error:
-            at = time.monotonic()
+            at = time.time()
             failure = Failure(describe(error), self._rank, traceback.format_exc())
             _raised = Raised(failure, at, isinstance(error, FencedError))
             traceback.print_exc()
@@ -87,6 +92,19 @@ class Attendant(Actor):
     @endpoint
     def arm(self, kind: str) -> None:
         faults.arm(kind)
+
+    @endpoint
+    def ask_to_leave(self) -> None:
+        _notices.leave.set()
+
+    @endpoint
+    def ask_to_save(self) -> None:
+        _notices.save.set()
+
+
+def _address_for_siblings(seat: Seat) -> str:
+    """Torch's store and Gloo ask for no key, so they leave loopback only when they must."""
+    return (_link.interface(seat.lighthouse) if seat.hosts > 1 else None) or "127.0.0.1"
 
 
 def describe(error: BaseException) -> str:

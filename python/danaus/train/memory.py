@@ -13,7 +13,7 @@ _TEMPLATE = 400 << 20
 
 
 def check_fit(settings: Settings) -> None:
-    """Raises UsageError, with the sum, if the run needs more memory than there is."""
+    """Raises UsageError, with the sum, if this host's part of the run needs too much memory."""
     preset = settings.preset
     weights = preset.parameters * _FLOAT
     saved_by_token = preset.layers * (10 * preset.width + 4 * preset.ffn) + 3 * preset.vocabulary
@@ -22,14 +22,17 @@ def check_fit(settings: Settings) -> None:
         "gradients and sync buffers": (3 if settings.sync == "ddp" else 5) * weights,
         "AdamW": 2 * weights,
         "activations": settings.microbatch_tokens * saved_by_token * _FLOAT,
-        "processes": settings.procs * _PROCESS,
+        "processes": settings.ranks * _PROCESS,
     }
     once = 3 * weights + _TEMPLATE
-    needed, there = settings.replicas * sum(each.values()) + once, available()
+    replicas: float = settings.replicas
+    if not settings.is_one_machine:
+        replicas = settings.berths_per_host(settings.replicas) / settings.hosts_per_replica
+    needed, there = int(replicas * sum(each.values())) + once, available()
     if needed > there:
         terms = " + ".join(f"{_gib(size)} {name}" for name, size in each.items())
         raise UsageError(
-            f"{settings.model} does not fit in memory: {settings.replicas} replicas x ({terms}) "
+            f"{settings.model} does not fit in memory: {replicas:g} replicas x ({terms}) "
             f"+ {_gib(once)} libraries and a checkpoint = {_gib(needed)} GiB, "
             f"and {_gib(there)} GiB is available"
         )

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from danaus.errors import UsageError
+from danaus.replicas.where import Where, flag
 from danaus.train import checkpoints, corpus, files, memory
-from danaus.train.settings import Settings, flag
+from danaus.train.settings import Settings
 
 _RECORD = "settings.json"
 _FORMAT = 1
@@ -22,6 +23,9 @@ _FIXED = (
     *("sync", "sync_every", "fragments", "fragment_delay", "quantize", "exact", "microbatches"),
 )
 _INHERITED = ("replicas", "procs", "steps", "checkpoint_every", "hang_timeout", "join_timeout")
+# Inherited together, unless the user names other hosts. A record may lack them.
+_HOSTS = tuple(Where.__dataclass_fields__)
+_LISTS = ("data", "hosts", "on_option")
 
 
 @contextlib.contextmanager
@@ -36,7 +40,8 @@ def prepared(out: Path | None, **given: Any) -> Iterator[Settings]:
     settings = Settings.of(out or new_directory(), **given)
     settings.check()
     check_name(settings.out)
-    memory.check_fit(settings)
+    if settings.is_one_machine:
+        memory.check_fit(settings)
     with contextlib.ExitStack() as held:
         try:
             with contextlib.ExitStack() as undo:
@@ -78,6 +83,7 @@ def _read_record(out: Path | None) -> dict[str, Any]:
         if record["format"] != _FORMAT:
             raise UsageError(f"{path} has format {record['format']}; this Danaus reads {_FORMAT}")
         flags = {name: record["flags"][name] for name in _FIXED + _INHERITED}
+        flags |= {name: record["flags"][name] for name in _HOSTS if name in record["flags"]}
         return {"flags": _typed(flags), "tokens": record["tokens_sha256"]}
     except FileNotFoundError:
         raise UsageError(f"--out {out} holds no run to resume") from None
@@ -93,7 +99,7 @@ def _typed(flags: dict[str, Any]) -> dict[str, Any]:
     """Raises TypeError unless JSON's values have the types of Settings' fields."""
     types = typing.get_type_hints(Settings)
     for name, value in flags.items():
-        if name == "data":
+        if name in _LISTS:
             fits = isinstance(value, list) and all(isinstance(path, str) for path in value)
         else:
             fits = isinstance(value, types[name]) or (
@@ -101,7 +107,7 @@ def _typed(flags: dict[str, Any]) -> dict[str, Any]:
             )
         if not fits:
             raise TypeError(f"{name} cannot be {value!r}")
-    return flags | {"data": tuple(flags["data"])}
+    return flags | {name: tuple(flags[name]) for name in _LISTS if name in flags}
 
 
 def _with_recorded(given: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:
@@ -111,6 +117,8 @@ def _with_recorded(given: dict[str, Any], recorded: dict[str, Any]) -> dict[str,
                 f"--resume cannot change {flag(name)}: the run has {_shown(recorded[name])}, "
                 f"not {_shown(given[name])}"
             )
+    if given.keys() & {"on", "hosts"}:
+        recorded = {name: value for name, value in recorded.items() if name not in _HOSTS}
     return recorded | given
 
 

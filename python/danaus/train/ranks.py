@@ -26,7 +26,7 @@ class Ranks:
         if seat.ranks == 1:
             return cls()
         store = dist.TCPStore(
-            "127.0.0.1",
+            seat.store_host,
             seat.store_port,
             seat.ranks,
             is_master=seat.rank == 0,

@@ -8,7 +8,7 @@ from pathlib import Path
 from danaus.replicas import controller
 from danaus.replicas.job import FaultPlan, Job
 from danaus.replicas.views import say
-from danaus.train import checkpoints, template
+from danaus.train import checkpoints, memory, template
 from danaus.train.results import Export
 from danaus.train.settings import Settings
 from danaus.train.work import Training
@@ -40,7 +40,7 @@ def _say_how_to_go_on(out: Path) -> None:
 
 
 def _job(settings: Settings) -> Job:
-    shape = f"{settings.replicas} x {settings.procs} procs"
+    shape = f"{settings.replicas} x {settings.ranks} procs"
     return Job(
         title=f"Training {settings.model} on {shape} with {settings.sync}, in {settings.out}",
         out=settings.out,
@@ -55,6 +55,8 @@ def _job(settings: Settings) -> Job:
         join_timeout=settings.join_timeout,
         hang_timeout=settings.hang_timeout,
         faults=FaultPlan(settings.fault, settings.fault_every, settings.max_faults, settings.seed),
+        where=settings,
+        check_host=None if settings.is_one_machine else partial(memory.check_fit, settings),
     )
 
 

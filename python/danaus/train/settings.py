@@ -10,6 +10,7 @@ from typing import Any
 from danaus._collective import MAX_MEMBERS
 from danaus.errors import UsageError
 from danaus.replicas import faults
+from danaus.replicas.where import Where, flag
 from danaus.train.presets import PRESETS, Preset
 
 SYNCS = ("ddp", "diloco", "localsgd")
@@ -31,10 +32,6 @@ _RANGES = {
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
 def seconds(field: str, text: str) -> float:
     """Reads a flag's duration: a number of seconds, or a number and a unit."""
     written = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)\s*", text.lower())
@@ -44,7 +41,7 @@ def seconds(field: str, text: str) -> float:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Where):
     """Fields are named after their flags. Durations are in seconds, and paths are absolute."""
 
     out: Path
@@ -77,14 +74,19 @@ class Settings:
     def of(cls, out: Path, **flags: Any) -> "Settings":
         """Fills in the defaults that depend on the model."""
         preset = _preset(flags.get("model", cls.model))
-        procs = max(flags.get("procs", cls.procs), 1)
-        batch_size = math.ceil(preset.batch_size / procs) * procs
+        ranks = max(flags.get("procs", 1) * flags.get("hosts_per_replica", 1), 1)
+        batch_size = math.ceil(preset.batch_size / ranks) * ranks
         defaults: dict[str, Any] = {
             "batch_size": batch_size,
             "seq_len": preset.seq_len,
             "lr": preset.lr,
         }
-        return cls(out=out.absolute(), **(defaults | flags))
+        settings = cls(out=out.absolute(), **(defaults | flags))
+        return settings.with_agents_for(settings.fault)
+
+    @property
+    def ranks(self) -> int:
+        return self.procs * self.hosts_per_replica
 
     @property
     def preset(self) -> Preset:
@@ -120,9 +122,11 @@ class Settings:
             value = getattr(self, field)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(field)} must be above zero and finite, not {value}")
-        if self.batch_size % self.procs:
+        self.check_hosts(self.replicas, self.fault)
+        if self.batch_size % self.ranks:
+            hosts = f" on each of {self.hosts_per_replica} hosts" * (self.hosts_per_replica > 1)
             raise UsageError(
-                f"--procs {self.procs} cannot share --batch-size {self.batch_size} evenly"
+                f"--procs {self.procs}{hosts} cannot share --batch-size {self.batch_size} evenly"
             )
         self._check_sync()
         self._check_faults()
@@ -156,8 +160,6 @@ class Settings:
 
     def _check_faults(self) -> None:
         for kind in self.fault:
-            if kind == "host":
-                raise UsageError("--fault host is not offered yet: a run has one host")
             if kind not in faults.KINDS:
                 raise UsageError(f"--fault has no kind {kind!r}; it has {', '.join(faults.KINDS)}")
         if not self.fault and self.fault_every != Settings.fault_every:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from danaus import _notices
 from danaus.ft.deferred import DataParallel
 from danaus.ft.member import Commit, HealReport, Member
 from danaus.ft.rounds import DiLoCo, LocalSGD
@@ -57,9 +58,13 @@ class Trainer:
         self._member.join(self._found)
         for commit in self._commits():
             self._report_discarded(commit)
-            if self._should_save(commit):
+            if self._is_asked_to_save(commit) or self._should_save(commit):
                 with self._member.busy():
                     self._saver.start(self._state(), commit.step, commit.ledger)
+            if _notices.leave.is_set():
+                # Once this replica has left, it may publish no checkpoint.
+                with self._member.busy():
+                    self._saver.wait()
         self._saver.wait()
         seat, sent = self._seat, self._member.group.bytes_sent
         self._report("traffic", replica=seat.replica, rank=seat.rank, bytes_sent=sent)
@@ -157,6 +162,14 @@ class Trainer:
         if faults.take("nan"):
             loss.register_hook(lambda gradient: gradient * math.nan)
         return loss, self._settings.microbatch_tokens
+
+    def _is_asked_to_save(self, commit: Commit) -> bool:
+        """The notice reaches each rank at its own time, so it counts once all have it."""
+        if not self._seat.preemptible or commit.last:
+            return False
+        if asked := self._member.on_all_ranks(_notices.save.is_set()):
+            _notices.save.clear()
+        return asked
 
     def _should_save(self, commit: Commit) -> bool:
         """The lowest contributor saves at the first commit that reaches each multiple."""

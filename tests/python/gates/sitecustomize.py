@@ -2,6 +2,7 @@
 
 hold          a trainer that starts waits, before it connects, until the file is gone
 refuse-R      replica R raises at each start
+spoil-NAME    a trainer raises at each start on the worker whose GATED_HOST is NAME
 raise-R-K-I   rank K of incarnation I of replica R raises in its loop
 pause-S       once S steps are committed, trainers wait until the file is gone
 save          the last save makes the file `saving-R-I`, and waits until this one is gone
@@ -31,7 +32,7 @@ def _steer(trainer_class):
     def gated_start(self, settings, seat, report):
         while _exists("hold"):
             time.sleep(0.01)
-        if _exists(f"refuse-{seat.replica}"):
+        if _exists(f"refuse-{seat.replica}") or _exists(f"spoil-{os.environ.get('GATED_HOST')}"):
             raise OSError(f"refused start {seat.incarnation}")
         start(self, settings, seat, report)
 

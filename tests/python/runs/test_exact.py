@@ -2,13 +2,15 @@
 
 import pytest
 
-from danaus.replicas.faults import KINDS
-from running import QUICK, Run, gated, is_gone, train
+from danaus.replicas.faults import KINDS as ALL_KINDS
+from running import QUICK, Run, clean_digest, gated, is_gone, train
 from waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 EXACT = ("--exact", "--microbatches", 4, *QUICK)
+# The cluster tests add that one.
+KINDS = [kind for kind in ALL_KINDS if kind != "host"]
 
 
 def test_replicas_and_a_resume_change_no_bit(tmp_path):
@@ -42,24 +44,9 @@ def test_every_kind_of_fault_changes_no_bit(tmp_path):
         for kind in KINDS:
             faulty.wait_for("fault_injected", kind=kind)
         for fault in faulty.of("fault_injected"):
-            faulty.until(lambda fault=fault: failure_after(faulty, fault), fault["kind"])
+            faulty.wait_for_failure_after(fault)
         faulty.wait_for_commit([0, 1, 2, 3])
         faulty.interrupt()
         faulty.finish(130)
     faulty.check_committed_once()
-
-    steps = faulty.summary["steps"]
-    (tmp_path / f"pause-{steps - 1}").touch()
-    with Run(tmp_path / "clean", "--replicas", 1, *flags, env=gated(tmp_path)) as clean:
-        clean.wait_for("commit", step=steps - 1)
-        clean.interrupt()
-        clean.wait_for("stopping")
-        (tmp_path / f"pause-{steps - 1}").unlink()
-        clean.finish(130)
-    assert clean.summary["steps"] == steps
-    assert faulty.digest == clean.digest
-
-
-def failure_after(run, fault):
-    who = {"role": "lighthouse"} if fault["replica"] is None else {"replica": fault["replica"]}
-    return any(failure["t"] >= fault["t"] for failure in run.of("proc_failed", **who))
+    assert faulty.digest == clean_digest(tmp_path, faulty.summary["steps"], *EXACT)
