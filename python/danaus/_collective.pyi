@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias, final
 
-# A contiguous CPU tensor (not a DTensor), or anything with the buffer protocol.
+# A contiguous tensor (not a DTensor), or anything with the buffer protocol.
 _Array: TypeAlias = Any
 _Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "band", "bor", "bxor"]
 
@@ -39,6 +39,14 @@ class Work:
     def nonfinite(self) -> tuple[int, ...]:
         """The members whose input is not finite. Empty when the sum merely overflowed."""
 
+    @property
+    def direct(self) -> bool:
+        """Whether the data stayed on the GPUs. Then `finite` and `nonfinite` say nothing."""
+
+    @property
+    def detour(self) -> str:
+        """Why it did not, although `direct` was asked for. Members may give different reasons."""
+
 @final
 class Group:
     """One process's end of a group. Make it after forking, and keep it across quorums.
@@ -46,6 +54,11 @@ class Group:
     Operations run in order on the group's own thread. With `inline`, one that has nothing ahead of
     it runs on the calling thread, which saves two wake-ups; still call `wait`. Bad arguments raise
     at once; all other failures come from `Work.wait`.
+
+    A collective may have all its arrays on a GPU, on all members. It follows what torch's current
+    stream holds, which it does not hold up, and once it is done any stream may use its output. It
+    goes through pinned buffers, with the same bits as on the host. With `direct` on all members,
+    it goes through NCCL or RCCL where they can serve, and adds in their order.
     """
 
     timeout: float | None
@@ -89,6 +102,7 @@ class Group:
         scale: float = 1.0,
         weight: float = 1.0,
         inline: bool = False,
+        direct: bool = False,
     ) -> Work:
         """Reduces the inputs into `output`, which may be `input`.
 
@@ -132,15 +146,33 @@ class Group:
         """
 
     def reduce_scatter(
-        self, inputs: Sequence[_Array], output: _Array, *, op: _Op = "sum", inline: bool = False
+        self,
+        inputs: Sequence[_Array],
+        output: _Array,
+        *,
+        op: _Op = "sum",
+        inline: bool = False,
+        direct: bool = False,
     ) -> Work: ...
     def allgather(
-        self, input: _Array, outputs: Sequence[_Array], *, inline: bool = False
+        self,
+        input: _Array,
+        outputs: Sequence[_Array],
+        *,
+        inline: bool = False,
+        direct: bool = False,
     ) -> Work: ...
     def alltoall(
-        self, inputs: Sequence[_Array], outputs: Sequence[_Array], *, inline: bool = False
+        self,
+        inputs: Sequence[_Array],
+        outputs: Sequence[_Array],
+        *,
+        inline: bool = False,
+        direct: bool = False,
     ) -> Work: ...
-    def broadcast(self, array: _Array, root: int, *, inline: bool = False) -> Work: ...
+    def broadcast(
+        self, array: _Array, root: int, *, inline: bool = False, direct: bool = False
+    ) -> Work: ...
     def barrier(self, *, inline: bool = False) -> Work: ...
     def send(self, array: _Array, peer: int, *, tag: int = 0, inline: bool = False) -> Work:
         """Messages between two members are received in the order in which they were sent."""

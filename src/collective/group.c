@@ -16,9 +16,11 @@
 #include "base/thread.h"
 #include "collective/algorithms.h"
 #include "collective/messages.h"
+#include "collective/route.h"
 
 struct dn_group {
     dn_channel channel;
+    dn_route route;
     pid_t pid;
     _Atomic uint64_t epoch;
 
@@ -148,6 +150,8 @@ static void run(dn_group *group, dn_operation *operation) {
         finish(group, operation, dn_fail(group->failure, "%s", group->cause));
     else if (dn_operation_is_message(operation))
         dn_move_messages(channel, operation, &source);
+    else if (operation->ready)
+        finish(group, operation, dn_route_run(&group->route, operation));
     else
         finish(group, operation, run_collective(channel, operation));
 
@@ -167,6 +171,7 @@ static void *work(void *context) {
             pthread_cond_wait(&group->changed, &group->lock);
     }
     pthread_mutex_unlock(&group->lock);
+    dn_route_close(&group->route);
     return NULL;
 }
 
@@ -186,6 +191,7 @@ danaus_status dn_group_open(dn_group **opened) {
     dn_group *group = dn_alloc(1, sizeof *group);
     group->channel.transport = transport;
     group->channel.scratch = dn_alloc(1, DN_SCRATCH_SIZE);
+    group->route = (dn_route){.channel = &group->channel, .on_host = run_collective};
     group->pid = getpid();
     pthread_mutex_init(&group->lock, NULL);
     pthread_cond_init(&group->changed, NULL);
@@ -341,5 +347,6 @@ danaus_status dn_group_submit(dn_group *group, dn_operation *operation) {
 }
 
 danaus_status dn_group_run(dn_group *group, dn_operation *operation) {
-    return start(group, operation, true);
+    /* The device is made current only on the group's own thread. */
+    return start(group, operation, !operation->ready);
 }

@@ -137,6 +137,8 @@ danaus_status dn_operation_check(const dn_operation *operation, size_t members, 
     dn_collective kind = operation->kind;
     if (kind >= DN_COLLECTIVES)
         return dn_fail(DANAUS_EINVAL, "there is no collective number %u", kind);
+    if (operation->ready && (kind == DN_BARRIER || dn_operation_is_message(operation)))
+        return dn_fail(DANAUS_EINVAL, "%s takes no memory of a GPU", collectives[kind].name);
     if (check_count("inputs", operation->input_count, collectives[kind].inputs, members) ||
         check_count("outputs", operation->output_count, collectives[kind].outputs, members) ||
         (collectives[kind].reduces && check_reduction(operation)) ||

@@ -43,6 +43,9 @@ typedef struct dn_outcome {
     uint64_t contributors; /* the members that gave an input */
     bool finite;           /* whether all of a floating-point sum is finite */
     uint64_t nonfinite;    /* the members whose input is not (Q6) */
+    /* It stayed on the GPUs, and so nothing was checked for being finite. If that was asked for
+     * and could not be, `message` says why. */
+    bool direct;
 } dn_outcome;
 
 /* Inputs are only read. An output may be the very same memory as the input that it stands for,
@@ -71,6 +74,12 @@ typedef struct dn_operation {
 
     size_t peer;
     uint64_t tag;
+
+    /* If set, all arrays are on `device`, on every member, and may be used once this is reached.
+     * With `direct` on all members, the vendor's library carries them if it can. */
+    struct dn_device_event *ready;
+    int device;
+    bool direct;
 
     /* If set, dn_group_run calls it now and then while it waits; true aborts the epoch. */
     bool (*interrupted)(void *context);

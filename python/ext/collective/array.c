@@ -58,12 +58,27 @@ static bool read_dtype(PyObject *value, dn_dtype *dtype) {
     return name != NULL;
 }
 
+static bool find_device(dn_py_array *array) {
+    PyObject *is_cpu = PyObject_GetAttrString(array->tensor, "is_cpu");
+    bool on_host = is_cpu == Py_True;
+    Py_XDECREF(is_cpu);
+    if (!is_cpu || on_host)
+        return on_host;
+    PyObject *gpu = PyImport_ImportModule("danaus._gpu");
+    PyObject *place = gpu ? PyObject_CallMethod(gpu, "place_of", "(O)", array->tensor) : NULL;
+    unsigned long long stream = 0;
+    bool found = place && PyArg_ParseTuple(place, "iK", &array->device, &stream);
+    array->stream = (dn_device_stream *)(uintptr_t)stream;
+    Py_XDECREF(place);
+    Py_XDECREF(gpu);
+    return found;
+}
+
 static bool take_tensor(dn_py_array *array, PyObject *object) {
     /* An alias keeps the storage even if the caller's tensor is pointed elsewhere. */
     PyObject *tensor = array->tensor = PyObject_CallMethod(object, "detach", NULL);
     size_t address;
-    if (!tensor ||
-        !require(PyObject_GetAttrString(tensor, "is_cpu"), "the tensor is not on the CPU") ||
+    if (!tensor || !find_device(array) ||
         !require(PyObject_CallMethod(tensor, "is_contiguous", NULL),
                  "the tensor is not contiguous") ||
         !read_number(PyObject_CallMethod(tensor, "data_ptr", NULL), &address) ||
@@ -79,6 +94,7 @@ static bool take_tensor(dn_py_array *array, PyObject *object) {
 }
 
 bool dn_py_array_take(dn_py_array *array, PyObject *object, bool writable) {
+    array->device = DN_HOST_MEMORY;
     if (PyObject_CheckBuffer(object))
         return take_buffer(array, object, writable);
     if (PyObject_HasAttrString(object, "data_ptr"))

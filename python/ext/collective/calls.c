@@ -20,6 +20,7 @@ typedef struct call {
     Py_ssize_t peer;
     long long tag;
     int run_inline;
+    int direct;
 } call;
 
 static call call_of(dn_collective kind, form inputs, form outputs) {
@@ -123,6 +124,7 @@ static bool fill(dn_py_work *work, const call *given, PyObject *inputs, PyObject
     operation->subtrees = work->subtrees;
     operation->peer = (size_t)given->peer;
     operation->tag = (uint64_t)given->tag;
+    operation->direct = given->direct;
     float *residual = NULL;
     bool filled = add_arrays(work, inputs, given->input_form, false) &&
                   add_arrays(work, outputs, given->output_form, true) &&
@@ -130,7 +132,7 @@ static bool fill(dn_py_work *work, const call *given, PyObject *inputs, PyObject
                   add_residual(work, given->residual, false, &residual) &&
                   add_residual(work, given->next_residual, true, &operation->next_residual);
     operation->residual = residual;
-    return filled;
+    return filled && dn_py_work_place(work);
 }
 
 static PyObject *start(PyObject *group, const call *given) {
@@ -149,11 +151,12 @@ static PyObject *start(PyObject *group, const call *given) {
 }
 
 PyObject *dn_py_allreduce(PyObject *group, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"input", "output", "op", "scale", "weight", "inline", NULL};
+    static char *names[] = {"input", "output", "op", "scale", "weight", "inline", "direct", NULL};
     call given = call_of(DN_ALLREDUCE, ONE_OR_NONE, ONE);
-    if (!PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "OO|$O&ddp:allreduce", names, &given.inputs, &given.outputs,
-            convert_reduction, &given.reduction, &given.scale, &given.weight, &given.run_inline))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$O&ddpp:allreduce", names,
+                                     &given.inputs, &given.outputs, convert_reduction,
+                                     &given.reduction, &given.scale, &given.weight,
+                                     &given.run_inline, &given.direct))
         return NULL;
     return start(group, &given);
 }
@@ -182,38 +185,38 @@ PyObject *dn_py_allreduce_quantized(PyObject *group, PyObject *arguments, PyObje
 }
 
 PyObject *dn_py_reduce_scatter(PyObject *group, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"inputs", "output", "op", "inline", NULL};
+    static char *names[] = {"inputs", "output", "op", "inline", "direct", NULL};
     call given = call_of(DN_REDUCE_SCATTER, MANY, ONE);
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$O&p:reduce_scatter", names,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$O&pp:reduce_scatter", names,
                                      &given.inputs, &given.outputs, convert_reduction,
-                                     &given.reduction, &given.run_inline))
+                                     &given.reduction, &given.run_inline, &given.direct))
         return NULL;
     return start(group, &given);
 }
 
 PyObject *dn_py_allgather(PyObject *group, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"input", "outputs", "inline", NULL};
+    static char *names[] = {"input", "outputs", "inline", "direct", NULL};
     call given = call_of(DN_ALLGATHER, ONE, MANY);
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$p:allgather", names, &given.inputs,
-                                     &given.outputs, &given.run_inline))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$pp:allgather", names, &given.inputs,
+                                     &given.outputs, &given.run_inline, &given.direct))
         return NULL;
     return start(group, &given);
 }
 
 PyObject *dn_py_alltoall(PyObject *group, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"inputs", "outputs", "inline", NULL};
+    static char *names[] = {"inputs", "outputs", "inline", "direct", NULL};
     call given = call_of(DN_ALLTOALL, MANY, MANY);
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$p:alltoall", names, &given.inputs,
-                                     &given.outputs, &given.run_inline))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|$pp:alltoall", names, &given.inputs,
+                                     &given.outputs, &given.run_inline, &given.direct))
         return NULL;
     return start(group, &given);
 }
 
 PyObject *dn_py_broadcast(PyObject *group, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"array", "root", "inline", NULL};
+    static char *names[] = {"array", "root", "inline", "direct", NULL};
     call given = call_of(DN_BROADCAST, ABSENT, ONE);
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "On|$p:broadcast", names, &given.outputs,
-                                     &given.peer, &given.run_inline))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "On|$pp:broadcast", names, &given.outputs,
+                                     &given.peer, &given.run_inline, &given.direct))
         return NULL;
     return start(group, &given);
 }

@@ -6,11 +6,14 @@
 
 #include "collective/abort_hook.h"
 #include "collective/group.h"
+#include "device/device.h"
 
 /* The memory of a tensor or a buffer, and what keeps it alive. */
 typedef struct dn_py_array {
     dn_span span;
-    dn_dtype dtype; /* DN_DTYPES for one that can be moved but not reduced */
+    dn_dtype dtype;           /* DN_DTYPES for one that can be moved but not reduced */
+    int device;               /* or DN_HOST_MEMORY */
+    dn_device_stream *stream; /* torch's current one on that device */
     PyObject *tensor;
     Py_buffer buffer;
 } dn_py_array;
@@ -48,6 +51,8 @@ extern PyTypeObject *dn_py_work_type;
 dn_py_work *dn_py_work_new(dn_collective kind, size_t capacity);
 /* The array that was added, or NULL with an exception set. */
 const dn_py_array *dn_py_work_add(dn_py_work *work, PyObject *object, bool writable);
+/* If the arrays are on a GPU, has the operation wait for what its stream holds now. */
+bool dn_py_work_place(dn_py_work *work);
 void dn_py_work_release_arrays(dn_py_work *work);
 
 /* Starts the work and returns it; on failure, drops it. */

@@ -1,5 +1,7 @@
 #include "collective/types.h"
 
+#include <string.h>
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
@@ -33,7 +35,33 @@ const dn_py_array *dn_py_work_add(dn_py_work *work, PyObject *object, bool writa
     return &work->arrays[index];
 }
 
+bool dn_py_work_place(dn_py_work *work) {
+    const dn_py_array *first = work->arrays;
+    for (size_t i = 1; i < work->count; i++) {
+        if (work->arrays[i].device != first->device) {
+            PyErr_SetString(PyExc_ValueError, "the arrays are not all on the same device");
+            return false;
+        }
+    }
+    if (!work->count || first->device == DN_HOST_MEMORY)
+        return true;
+    dn_operation *operation = &work->operation;
+    operation->device = first->device;
+    const dn_device_ops *ops;
+    danaus_status status = dn_device_open(&ops);
+    status = status ? status : ops->event_create(first->device, &operation->ready);
+    status = status ? status : ops->event_record(first->device, operation->ready, first->stream);
+    if (status)
+        dn_raise(status == DANAUS_ENOTFOUND ? DANAUS_ESYSTEM : status);
+    return !status;
+}
+
 void dn_py_work_release_arrays(dn_py_work *work) {
+    dn_operation *operation = &work->operation;
+    const dn_device_ops *ops = operation->ready ? dn_device_in_use() : NULL;
+    if (ops)
+        ops->event_destroy(operation->device, operation->ready);
+    operation->ready = NULL;
     while (work->count)
         dn_py_array_release(&work->arrays[--work->count]);
 }
@@ -104,6 +132,18 @@ static PyObject *get_nonfinite(PyObject *self, void *unused) {
     return members_in(outcome_of(self)->nonfinite);
 }
 
+static PyObject *get_direct(PyObject *self, void *unused) {
+    (void)unused;
+    return PyBool_FromLong(outcome_of(self)->direct);
+}
+
+static PyObject *get_detour(PyObject *self, void *unused) {
+    (void)unused;
+    const dn_outcome *outcome = outcome_of(self);
+    const char *reason = outcome->status ? "" : outcome->message;
+    return PyUnicode_DecodeUTF8(reason, (Py_ssize_t)strlen(reason), "replace");
+}
+
 static PyMethodDef methods[] = {
     {"wait", wait_for, METH_NOARGS, NULL},
     {"done", done, METH_NOARGS, NULL},
@@ -115,6 +155,8 @@ static PyGetSetDef properties[] = {
     {.name = "contributors", .get = get_contributors},
     {.name = "finite", .get = get_finite},
     {.name = "nonfinite", .get = get_nonfinite},
+    {.name = "direct", .get = get_direct},
+    {.name = "detour", .get = get_detour},
     {0},
 };
 
