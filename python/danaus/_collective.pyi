@@ -19,8 +19,9 @@ class Work:
 
     def wait(self) -> None:
         """Raises AbortedError (here, or a member gave up or regrouped), PeerError (a member is
-        dead), TimeoutError, ProtocolError (members disagree on the call) or ClosedError. Inputs
-        are then intact, outputs are garbage, and the group fails until `configure`."""
+        dead or out of reach), TimeoutError, ProtocolError (members disagree on the call) or
+        ClosedError. Inputs are then intact, outputs are garbage, and the group fails until
+        `configure`."""
 
     def done(self) -> bool: ...
     @property
@@ -51,6 +52,9 @@ class Work:
 class Group:
     """One process's end of a group. Make it after forking, and keep it across quorums.
 
+    Members on one host share memory. A group reaches other hosts, over TCP, if `_link.interface()`
+    is set when it is made.
+
     Operations run in order on the group's own thread. With `inline`, one that has nothing ahead of
     it runs on the calling thread, which saves two wake-ups; still call `wait`. Bad arguments raise
     at once; all other failures come from `Work.wait`.
@@ -79,6 +83,10 @@ class Group:
     def bytes_sent(self) -> int: ...
     @property
     def bytes_received(self) -> int: ...
+    @property
+    def cut_off(self) -> tuple[int, ...]:
+        """The members on other hosts that could not be reached when the present epoch failed."""
+
     def configure(self, epoch: int, addresses: Sequence[str]) -> None:
         """Aborts what is pending and takes a new membership, without waiting for any member.
 

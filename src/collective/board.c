@@ -56,7 +56,9 @@ static danaus_status furnish(dn_own_board *own, const char *address) {
     own->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (own->bell < 0 || pipe2(own->lifeline, O_CLOEXEC) < 0)
         return dn_fail_errno("cannot open a group's descriptors");
-    status = dn_local_listen(address, SOCK_SEQPACKET, &own->listener);
+    char name[DN_ADDRESS_SIZE];
+    dn_group_address_name(address, name);
+    status = dn_local_listen(name, SOCK_SEQPACKET, &own->listener);
     if (!status)
         status = dn_thread_start(&own->usher, "danaus-board", usher, own);
     own->ushering = !status;
@@ -141,7 +143,9 @@ static danaus_status watch_process(dn_board_link *link) {
 }
 
 static danaus_status request(dn_board_link *link) {
-    danaus_status status = dn_local_connect(link->address, SOCK_SEQPACKET, &link->request);
+    char name[DN_ADDRESS_SIZE];
+    dn_group_address_name(link->address, name);
+    danaus_status status = dn_local_connect(name, SOCK_SEQPACKET, &link->request);
     link->dead = status == DANAUS_EPEER;
     if (link->dead || status == DANAUS_EFULL)
         return DANAUS_OK;

@@ -16,7 +16,7 @@
 #include "collective/transport.h"
 #include "link/local.h"
 
-enum { DN_BANKS = 2, DN_STREAM_SIZE = 1 << 18 };
+enum { DN_BANKS = 2 };
 
 typedef struct dn_bank {
     alignas(128) _Atomic uint64_t epoch;
@@ -25,7 +25,7 @@ typedef struct dn_bank {
     alignas(128) _Atomic uint64_t pushed[DN_MAX_MEMBERS];
     _Atomic uint64_t pulled[DN_MAX_MEMBERS];
     /* Two are enough: whoever posts round n + 1 has finished reading round n. */
-    alignas(4096) uint8_t outboxes[2][DN_NOTE_SIZE + DN_PAYLOAD_SIZE];
+    alignas(4096) uint8_t outboxes[2][DN_OUTBOX_SIZE];
     uint8_t streams[DN_MAX_MEMBERS][DN_STREAM_SIZE];
 } dn_bank;
 

@@ -7,10 +7,9 @@
 #include "collective/algorithms.h"
 
 static void send_part(dn_session *session, size_t member, dn_span from, size_t start, size_t most) {
-    if (start >= from.size)
-        return;
-    size_t size = DN_MIN(most, from.size - start);
-    memcpy(dn_session_fill(session, member, size), (const uint8_t *)from.data + start, size);
+    if (start < from.size)
+        dn_session_send(session, member, (const uint8_t *)from.data + start,
+                        DN_MIN(most, from.size - start));
 }
 
 static void take_part(dn_span to, const uint8_t *from, size_t start, size_t most) {
@@ -30,11 +29,16 @@ static danaus_status share(dn_session *session, const dn_span *arrays) {
         longest = DN_MAX(longest, arrays[member].size);
     do {
         send_part(session, session->rank, arrays[session->rank], start, DN_PAYLOAD_SIZE);
+        for (size_t member = 0; member < session->size; member++)
+            if (start < arrays[member].size)
+                dn_session_expect(session, member,
+                                  (dn_span){(uint8_t *)arrays[member].data + start,
+                                            DN_MIN(DN_PAYLOAD_SIZE, arrays[member].size - start)});
         danaus_status status = dn_session_exchange(session);
         if (status)
             return status;
         for (size_t member = 0; member < session->size; member++)
-            if (member != session->rank)
+            if (member != session->rank && !dn_session_landed(session, member))
                 take_part(arrays[member], dn_session_public(session, member), start,
                           DN_PAYLOAD_SIZE);
         start += DN_PAYLOAD_SIZE;

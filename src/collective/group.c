@@ -6,13 +6,11 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/random.h"
 #include "base/thread.h"
 #include "collective/algorithms.h"
 #include "collective/messages.h"
@@ -32,6 +30,7 @@ struct dn_group {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     dn_roster roster;
+    uint64_t cut_off;
     dn_operation *first;
     dn_operation *last;
     size_t queued;
@@ -64,6 +63,16 @@ static void fail_queued(dn_group *group, danaus_status status) {
         dn_operation_finish(dequeue(group), status);
 }
 
+/* This may change danaus_last_error. */
+static void note_who_is_cut_off(dn_group *group) {
+    dn_channel *channel = &group->channel;
+    uint64_t members = channel->transport->ops->cut_off(channel->transport);
+    pthread_mutex_lock(&group->lock);
+    if (group->roster.epoch == channel->roster.epoch)
+        group->cut_off = members;
+    pthread_mutex_unlock(&group->lock);
+}
+
 static void finish(void *context, dn_operation *operation, danaus_status status) {
     dn_group *group = context;
     dn_channel *channel = &group->channel;
@@ -74,6 +83,8 @@ static void finish(void *context, dn_operation *operation, danaus_status status)
         group->failure = status;
         snprintf(group->cause, sizeof group->cause, "%s", danaus_last_error());
         channel->transport->ops->abort_before(channel->transport, group->failed_epoch + 1);
+        note_who_is_cut_off(group);
+        dn_set_error("%s", group->cause);
     }
     dn_operation_finish(operation, status);
 }
@@ -124,12 +135,8 @@ static danaus_status run_collective(dn_channel *channel, dn_operation *operation
 }
 
 static void enter_epoch(dn_channel *channel) {
-    const dn_roster *roster = &channel->roster;
-    channel->roster_digest = 0;
-    for (size_t member = 0; member < roster->size; member++)
-        for (const char *letter = roster->addresses[member]; *letter; letter++)
-            channel->roster_digest = dn_mix(channel->roster_digest + (uint8_t)*letter);
-    channel->transport->ops->enter(channel->transport, roster);
+    channel->roster_digest = dn_roster_digest(&channel->roster);
+    channel->transport->ops->enter(channel->transport, &channel->roster);
 }
 
 /* Called with the lock, which it lets go of meanwhile. */
@@ -185,7 +192,7 @@ static void destroy(dn_group *group) {
 
 danaus_status dn_group_open(dn_group **opened) {
     dn_transport *transport;
-    danaus_status status = dn_shm_transport_open(&transport);
+    danaus_status status = dn_transport_open(&transport);
     if (status)
         return status;
     dn_group *group = dn_alloc(1, sizeof *group);
@@ -250,26 +257,13 @@ dn_place dn_group_place(dn_group *group) {
     return place;
 }
 
-static danaus_status make_roster(dn_roster *roster, const char *own, const char *const *addresses,
-                                 size_t count) {
-    if (count > DN_MAX_MEMBERS)
-        return dn_fail(DANAUS_EINVAL, "a group has at most %d members, not %zu", DN_MAX_MEMBERS,
-                       count);
-    roster->size = roster->rank = count;
-    for (size_t member = 0; member < count; member++) {
-        const char *address = addresses[member];
-        if (!*address ||
-            snprintf(roster->addresses[member], DN_ADDRESS_SIZE, "%s", address) >= DN_ADDRESS_SIZE)
-            return dn_fail(DANAUS_EINVAL, "\"%.100s\" is not the address of a group", address);
-        for (size_t earlier = 0; earlier < member; earlier++)
-            if (!strcmp(addresses[earlier], address))
-                return dn_fail(DANAUS_EINVAL, "%s is among the members twice", address);
-        if (!strcmp(address, own))
-            roster->rank = member;
-    }
-    if (roster->rank == count)
-        return dn_fail(DANAUS_EINVAL, "this group, %s, is not among the members", own);
-    return DANAUS_OK;
+uint64_t dn_group_cut_off(dn_group *group) {
+    if (is_forked(group))
+        return 0;
+    pthread_mutex_lock(&group->lock);
+    uint64_t members = group->cut_off;
+    pthread_mutex_unlock(&group->lock);
+    return members;
 }
 
 danaus_status dn_group_configure(dn_group *group, uint64_t epoch, const char *const *addresses,
@@ -277,7 +271,7 @@ danaus_status dn_group_configure(dn_group *group, uint64_t epoch, const char *co
     if (is_forked(group))
         return refuse_closed(group);
     dn_roster roster = {.epoch = epoch};
-    danaus_status status = make_roster(&roster, dn_group_address(group), addresses, count);
+    danaus_status status = dn_roster_fill(&roster, dn_group_address(group), addresses, count);
     if (status)
         return status;
     pthread_mutex_lock(&group->lock);
@@ -291,6 +285,7 @@ danaus_status dn_group_configure(dn_group *group, uint64_t epoch, const char *co
         fail_queued(group,
                     dn_fail(DANAUS_EABORTED, "epoch %" PRIu64 " was aborted", group->roster.epoch));
         group->roster = roster;
+        group->cut_off = 0;
         atomic_store(&group->epoch, epoch);
     }
     pthread_mutex_unlock(&group->lock);

@@ -35,6 +35,8 @@ void dn_group_free(dn_group *group);
 const char *dn_group_address(const dn_group *group);
 dn_traffic dn_group_traffic(const dn_group *group);
 dn_place dn_group_place(dn_group *group);
+/* The members on other hosts that could not be reached when the present epoch failed. */
+uint64_t dn_group_cut_off(dn_group *group);
 
 /* Aborts what is pending and takes a new membership, without waiting for any member.
  * Epochs start above zero and only rise. All members give the same addresses in the same order,

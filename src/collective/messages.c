@@ -94,27 +94,27 @@ static bool something_changed(void *context) {
 void dn_move_messages(dn_channel *channel, dn_operation *first, const dn_message_source *source) {
     dn_transport *transport = channel->transport;
     mover self = {.channel = channel, .source = source, .lane_count = 2 * channel->roster.size};
-    dn_patience patience = {.interrupted = first->interrupted, .context = first->context};
+    dn_endurance endurance = {.interrupted = first->interrupted, .context = first->context};
     add(&self, first);
     while (!self.status) {
         for (dn_operation *next; (next = source->take_next(source->context));)
             add(&self, next);
         uint64_t peers = 0;
-        patience.deadline_ns = DANAUS_FOREVER;
+        endurance.deadline_ns = DANAUS_FOREVER;
         for (size_t i = 0; i < self.lane_count; i++) {
             const dn_operation *moving = self.lanes[i].first;
             if (moving) {
                 peers |= dn_member_bit(moving->peer);
-                patience.deadline_ns = DN_MIN(patience.deadline_ns, moving->deadline_ns);
+                endurance.deadline_ns = DN_MIN(endurance.deadline_ns, moving->deadline_ns);
             }
         }
         if (!peers)
             return;
         danaus_status status = transport->ops->check(transport);
         if (!status)
-            status = transport->ops->reach(transport, peers, &patience);
+            status = transport->ops->reach(transport, peers, &endurance);
         if (!status)
-            status = transport->ops->await(transport, peers, something_changed, &self, &patience);
+            status = transport->ops->await(transport, peers, something_changed, &self, &endurance);
         if (status)
             self.status = status;
     }

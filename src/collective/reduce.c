@@ -5,7 +5,7 @@
 #include "collective/algorithms.h"
 
 /* Up to this many bytes from all the others, a saved round is worth more than the shared work. */
-enum { DIRECT_LIMIT = 1 << 17 };
+enum { DIRECT_LIMIT = 1 << 17, DIRECT_LIMIT_AFAR = 1 << 16 };
 /* Small enough that a chunk is still in the core's cache when it is read back. */
 enum { DIRECT_CHUNK = 1 << 18 };
 
@@ -15,6 +15,14 @@ static size_t length_of(const dn_session *session, dn_span array) {
 
 static dn_piece piece_of(size_t length, size_t start, size_t most) {
     return (dn_piece){start, start < length ? DN_MIN(most, length - start) : 0};
+}
+
+static void expect_result(dn_session *session, size_t owner, dn_piece piece) {
+    dn_span output = session->operation->outputs[0];
+    if (piece.length)
+        dn_session_expect(session, owner,
+                          (dn_span){dn_session_element(session, output, piece.start),
+                                    dn_session_bytes(session, piece.length)});
 }
 
 danaus_status dn_scatter_and_gather(dn_session *session, const dn_scheme *scheme) {
@@ -30,13 +38,15 @@ danaus_status dn_scatter_and_gather(dn_session *session, const dn_scheme *scheme
             dn_piece piece = piece_of(length, start + owner * each, each);
             if (piece.length && owner != session->rank)
                 scheme->scatter(session, owner, piece);
+            if (start && scheme->gather == dn_gather_elements)
+                expect_result(session, owner, piece_of(length, start - chunk + owner * each, each));
         }
         danaus_status status = dn_session_exchange(session);
         if (status)
             return status;
         for (size_t owner = 0; start && owner < session->size; owner++) {
             dn_piece piece = piece_of(length, start - chunk + owner * each, each);
-            if (piece.length && owner != session->rank)
+            if (piece.length && owner != session->rank && !dn_session_landed(session, owner))
                 scheme->gather(session, dn_session_public(session, owner), piece);
         }
         if (start >= length)
@@ -59,8 +69,7 @@ void dn_gather_elements(dn_session *session, const uint8_t *result, dn_piece pie
 static void send_piece(dn_session *session, size_t member, dn_span array, dn_piece piece) {
     size_t size = dn_session_bytes(session, piece.length);
     if (size)
-        memcpy(dn_session_fill(session, member, size),
-               dn_session_element(session, array, piece.start), size);
+        dn_session_send(session, member, dn_session_element(session, array, piece.start), size);
 }
 
 /* Reduces `own` and what the others sent. False if the result is not finite, and then `culprits`
@@ -111,7 +120,10 @@ static danaus_status allreduce_directly(dn_session *session) {
     size_t length = length_of(session, output), start = 0;
     do {
         dn_piece piece = piece_of(length, start, DIRECT_CHUNK / dn_session_bytes(session, 1));
-        scatter(session, session->rank, piece);
+        size_t size = dn_session_bytes(session, piece.length);
+        if (operation->input_count && size)
+            memcpy(dn_session_fill(session, session->rank, size),
+                   dn_session_element(session, operation->inputs[0], start), size);
         danaus_status status = dn_session_exchange(session);
         if (status || !piece.length)
             return status;
@@ -124,9 +136,15 @@ static danaus_status allreduce_directly(dn_session *session) {
     return DANAUS_OK;
 }
 
+static bool is_short(const dn_session *session) {
+    size_t size = session->operation->outputs[0].size;
+    if (dn_session_spans_hosts(session))
+        return size <= DIRECT_LIMIT_AFAR / (session->size - 1);
+    return session->size <= 2 || size <= DIRECT_LIMIT / (session->size - 1);
+}
+
 danaus_status dn_allreduce(dn_session *session) {
-    if (session->size <= 2 ||
-        session->operation->outputs[0].size <= DIRECT_LIMIT / (session->size - 1))
+    if (is_short(session))
         return allreduce_directly(session);
     dn_scheme scheme = {.unit = DN_CACHE_LINE / dn_session_bytes(session, 1),
                         .unit_size = DN_CACHE_LINE,

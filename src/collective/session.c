@@ -42,7 +42,8 @@ danaus_status dn_session_begin(dn_session *session, dn_channel *channel, dn_oper
         .operation = operation,
         .rank = channel->roster.rank,
         .size = channel->roster.size,
-        .patience = {operation->deadline_ns, operation->interrupted, operation->context},
+        .endurance = {operation->deadline_ns, operation->interrupted, operation->context},
+        .layout.note_size = sizeof(dn_note),
         .outbox = transport->ops->outbox(transport),
     };
     dn_note *note = dn_session_note(session);
@@ -50,7 +51,7 @@ danaus_status dn_session_begin(dn_session *session, dn_channel *channel, dn_oper
     note->scale = operation->scale;
     note->weight = operation->weight;
     note->inputs = (uint32_t)operation->input_count;
-    return transport->ops->reach(transport, UINT64_MAX, &session->patience);
+    return transport->ops->reach(transport, UINT64_MAX, &session->endurance);
 }
 
 static void describe(dn_call call, char *text, size_t size) {
@@ -115,22 +116,36 @@ static void read_notes(const dn_session *session) {
     atomic_fetch_add_explicit(&session->channel->received, received, memory_order_relaxed);
 }
 
+void dn_session_send(dn_session *session, size_t member, const void *data, size_t size) {
+    const dn_roster *roster = &session->channel->roster;
+    uint64_t readers = member == session->rank ? UINT64_MAX : dn_member_bit(member);
+    uint8_t *region = dn_session_fill(session, member, size);
+    if (readers & roster->near)
+        memcpy(region, data, size);
+    else
+        session->layout.lent[member] = data;
+}
+
 danaus_status dn_session_exchange(dn_session *session) {
     dn_transport *transport = session->channel->transport;
-    size_t used_size = session->size * sizeof session->layout.used[0];
     dn_note *note = dn_session_note(session);
     note->nonfinite = session->operation->outcome.nonfinite;
     note->finite = session->operation->outcome.finite;
-    memcpy(note->used, session->layout.used, used_size);
+    memcpy(note->used, session->layout.used, session->size * sizeof note->used[0]);
+    session->layout.landed = 0;
 
-    danaus_status status =
-        transport->ops->exchange(transport, &session->layout, session->inboxes, &session->patience);
+    danaus_status status = transport->ops->exchange(transport, &session->layout, session->inboxes,
+                                                    &session->endurance);
     if (!status && !session->agreed)
         status = agree(session);
     if (status)
         return status;
     read_notes(session);
-    memset(session->layout.used, 0, used_size);
+    for (size_t member = 0; member < session->size; member++) {
+        session->layout.used[member] = 0;
+        session->layout.lent[member] = NULL;
+        session->layout.landings[member].size = 0;
+    }
     session->outbox = transport->ops->outbox(transport);
     return DANAUS_OK;
 }

@@ -47,7 +47,7 @@ typedef struct dn_session {
     dn_operation *operation;
     size_t rank;
     size_t size;
-    dn_patience patience;
+    dn_endurance endurance;
     dn_layout layout;
     uint8_t *outbox;
     const uint8_t *inboxes[DN_MAX_MEMBERS];
@@ -73,6 +73,24 @@ static inline const dn_note *dn_session_note_of(const dn_session *session, size_
 static inline uint8_t *dn_session_fill(dn_session *session, size_t member, size_t size) {
     session->layout.used[member] = (uint32_t)size;
     return session->outbox + DN_NOTE_SIZE + member * session->layout.stride;
+}
+
+/* Fills that region from memory that stays as it is until the exchange. Only others may read it. */
+void dn_session_send(dn_session *session, size_t member, const void *data, size_t size);
+
+/* Says where the next thing that `member` sends to everyone belongs. */
+static inline void dn_session_expect(dn_session *session, size_t member, dn_span place) {
+    session->layout.landings[member] = place;
+}
+
+/* Whether it went straight there. If not, it is at dn_session_public. */
+static inline bool dn_session_landed(const dn_session *session, size_t member) {
+    return session->layout.landed & dn_member_bit(member);
+}
+
+/* The same on all members. */
+static inline bool dn_session_spans_hosts(const dn_session *session) {
+    return session->channel->roster.far;
 }
 
 /* What `member` sent to this one alone. */

@@ -2,10 +2,11 @@
  *
  * A sleeper sets `asleep` and then looks again; a writer publishes and then looks at `asleep`. Both
  * are sequentially consistent, so one of them sees the other. */
+#include "collective/shm.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <sched.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -14,7 +15,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/random.h"
 #include "base/thread.h"
 #include "collective/board.h"
 
@@ -36,7 +36,6 @@ typedef struct shm {
 
     const dn_roster *roster;
     dn_bank *bank;
-    uint64_t others;
     dn_board_link *links[DN_MAX_MEMBERS];
     const dn_bank *banks[DN_MAX_MEMBERS]; /* the others' banks for this epoch, once seen */
 
@@ -44,10 +43,6 @@ typedef struct shm {
     unsigned polls_to_skip;
     unsigned poll_penalty;
 } shm;
-
-#define EACH_MEMBER(member, set)                                                                   \
-    for (uint64_t left = (set), member; left && ((member) = __builtin_ctzll(left), true);          \
-         left &= left - 1)
 
 static shm *shm_of(dn_transport *transport) {
     return DN_CONTAINER(transport, shm, transport);
@@ -73,7 +68,7 @@ static bool read_counter(const shm *self, const dn_bank *bank, const _Atomic uin
 }
 
 static void wake_sleepers(const shm *self, uint64_t members) {
-    EACH_MEMBER(member, members) {
+    DN_EACH_OF(member, members) {
         if (atomic_load(&board_of(self, member)->asleep)) {
             eventfd_write(self->own.bell, 1);
             return;
@@ -104,25 +99,19 @@ static danaus_status check(dn_transport *transport) {
     return DANAUS_OK;
 }
 
-static danaus_status abandoned_by(const shm *self, size_t member) {
-    return dn_fail(DANAUS_EABORTED, "member %zu abandoned epoch %" PRIu64, member,
-                   self->roster->epoch);
-}
-
 /* Deaths come first, being the likely reason why others gave up. */
 static danaus_status find_loss(const shm *self, uint64_t members) {
-    EACH_MEMBER(member, members) {
+    DN_EACH_OF(member, members) {
         const dn_board *board = board_of(self, member);
         bool closed = board && atomic_load(&board->closed);
         if (closed || self->links[member]->dead)
-            return dn_fail(DANAUS_EPEER, "member %" PRIu64 " of epoch %" PRIu64 " (%s) %s", member,
-                           self->roster->epoch, self->links[member]->address,
-                           closed ? "has closed its group" : "is dead");
+            return dn_roster_lose(self->roster, member,
+                                  closed ? "has closed its group" : "is dead");
     }
-    EACH_MEMBER(member, members) {
+    DN_EACH_OF(member, members) {
         const dn_board *board = board_of(self, member);
         if (board && atomic_load(&board->aborted_before) > self->roster->epoch)
-            return abandoned_by(self, member);
+            return dn_roster_abandoned_by(self->roster, member);
     }
     return DANAUS_OK;
 }
@@ -133,6 +122,14 @@ static void take_events(const shm *self, int timeout_ms) {
     for (int i = 0; i < count; i++)
         if (events[i].data.ptr)
             ((dn_board_link *)events[i].data.ptr)->dead = true;
+}
+
+danaus_status dn_shm_find_loss(dn_transport *transport, uint64_t members) {
+    const shm *self = shm_of(transport);
+    if (!find_loss(self, members))
+        return DANAUS_OK;
+    take_events(self, 0);
+    return find_loss(self, members);
 }
 
 static bool poll_briefly(shm *self, bool (*ready)(void *), void *context) {
@@ -158,52 +155,39 @@ static bool poll_briefly(shm *self, bool (*ready)(void *), void *context) {
     return false;
 }
 
-static danaus_status time_out(const shm *self) {
-    char list[DN_MAX_MEMBERS * 4] = "";
-    size_t length = 0;
-    EACH_MEMBER(member, self->missing) {
-        length += (size_t)snprintf(list + length, sizeof list - length, "%s%" PRIu64,
-                                   length ? ", " : "", member);
-    }
-    return dn_fail(DANAUS_ETIMEDOUT, "timed out in epoch %" PRIu64 ", waiting for member %s",
-                   self->roster->epoch, list);
-}
-
 static danaus_status sleep_until(shm *self, uint64_t members, bool (*ready)(void *), void *context,
-                                 const dn_patience *patience) {
+                                 const dn_endurance *endurance) {
     uint64_t next_question_ns = dn_deadline_ns(NAP_MS * DN_MILLISECOND);
     for (;;) {
         /* In this order, as a member may do its part and leave. */
         bool lost = find_loss(self, members);
         if (ready(context))
             return DANAUS_OK;
-        if (lost) {
-            take_events(self, 0);
-            return find_loss(self, members);
-        }
+        if (lost)
+            return dn_shm_find_loss(&self->transport, members);
         danaus_status status = check(&self->transport);
         if (status)
             return status;
         uint64_t now_ns = dn_now_ns();
-        if (now_ns >= patience->deadline_ns)
-            return time_out(self);
+        if (now_ns >= endurance->deadline_ns)
+            return dn_roster_time_out(self->roster, self->missing);
         if (now_ns >= next_question_ns) {
-            if (patience->interrupted && patience->interrupted(patience->context))
+            if (endurance->interrupted && endurance->interrupted(endurance->context))
                 return dn_fail(DANAUS_EABORTED, "the wait was interrupted");
             next_question_ns = dn_deadline_ns(NAP_MS * DN_MILLISECOND);
         }
-        take_events(self, dn_poll_timeout_ms(DN_MIN(patience->deadline_ns, next_question_ns)));
+        take_events(self, dn_poll_timeout_ms(DN_MIN(endurance->deadline_ns, next_question_ns)));
     }
 }
 
 static danaus_status await(dn_transport *transport, uint64_t members, bool (*ready)(void *),
-                           void *context, const dn_patience *patience) {
+                           void *context, const dn_endurance *endurance) {
     shm *self = shm_of(transport);
     self->missing = members;
     if (ready(context) || poll_briefly(self, ready, context))
         return DANAUS_OK;
     atomic_store(&self->board->asleep, true);
-    danaus_status status = sleep_until(self, members, ready, context, patience);
+    danaus_status status = sleep_until(self, members, ready, context, endurance);
     atomic_store(&self->board->asleep, false);
     return status;
 }
@@ -230,9 +214,8 @@ static void replace_links(shm *self, dn_board_link *const *links) {
 static void enter(dn_transport *transport, const dn_roster *roster) {
     shm *self = shm_of(transport);
     self->roster = roster;
-    self->others = (UINT64_MAX >> (DN_MAX_MEMBERS - roster->size)) & ~dn_member_bit(roster->rank);
     dn_board_link *links[DN_MAX_MEMBERS] = {0};
-    EACH_MEMBER(member, self->others) {
+    DN_EACH_OF(member, self->roster->near) {
         links[member] = take_link(self->links, roster->addresses[member]);
         if (!links[member])
             links[member] = dn_board_link_new(roster->addresses[member], self->epoll);
@@ -259,7 +242,7 @@ typedef struct reaching {
 static bool advance_links(void *context) {
     reaching *attempt = context;
     shm *self = attempt->self;
-    EACH_MEMBER(member, self->missing) {
+    DN_EACH_OF(member, self->missing) {
         attempt->status = dn_board_link_advance(self->links[member]);
         if (attempt->status)
             return true;
@@ -267,20 +250,21 @@ static bool advance_links(void *context) {
             self->missing &= ~dn_member_bit(member);
     }
     /* A refused connection makes no event. */
-    EACH_MEMBER(member, self->missing) {
+    DN_EACH_OF(member, self->missing) {
         if (self->links[member]->dead)
             attempt->status = find_loss(self, self->missing);
     }
     return !self->missing || attempt->status;
 }
 
-static danaus_status reach(dn_transport *transport, uint64_t members, const dn_patience *patience) {
+static danaus_status reach(dn_transport *transport, uint64_t members,
+                           const dn_endurance *endurance) {
     shm *self = shm_of(transport);
-    uint64_t wanted = members & self->others & ~atomic_load(&self->bank->reached);
+    uint64_t wanted = members & self->roster->near & ~atomic_load(&self->bank->reached);
     if (!wanted)
         return DANAUS_OK;
     reaching attempt = {self, DANAUS_OK};
-    danaus_status status = await(transport, wanted, advance_links, &attempt, patience);
+    danaus_status status = await(transport, wanted, advance_links, &attempt, endurance);
     if (status || attempt.status)
         return status ? status : attempt.status;
     atomic_fetch_or(&self->bank->reached, wanted);
@@ -288,52 +272,71 @@ static danaus_status reach(dn_transport *transport, uint64_t members, const dn_p
     return DANAUS_OK;
 }
 
+static uint64_t cut_off(dn_transport *transport) {
+    (void)transport;
+    return 0;
+}
+
 static uint8_t *outbox(dn_transport *transport) {
     dn_bank *bank = shm_of(transport)->bank;
     return bank->outboxes[atomic_load(&bank->rounds) % 2];
 }
 
-static bool all_posted(void *context) {
-    shm *self = context;
+uint64_t dn_shm_unposted(dn_transport *transport, uint64_t members) {
+    shm *self = shm_of(transport);
     uint64_t needed = atomic_load(&self->bank->rounds), rounds;
-    EACH_MEMBER(member, self->missing) {
+    DN_EACH_OF(member, members) {
         const dn_bank *bank = bank_of(self, member);
         if (bank && read_counter(self, bank, &bank->rounds, &rounds) && rounds >= needed)
-            self->missing &= ~dn_member_bit(member);
+            members &= ~dn_member_bit(member);
     }
+    return members;
+}
+
+uint64_t dn_shm_post(dn_transport *transport) {
+    shm *self = shm_of(transport);
+    atomic_fetch_add(&self->bank->rounds, 1);
+    uint64_t missing = dn_shm_unposted(transport, self->roster->near);
+    /* Only the last to post wakes the others, so each sleeps at most once a round. */
+    if (!missing)
+        wake_sleepers(self, self->roster->near);
+    return missing;
+}
+
+void dn_shm_collect(dn_transport *transport, const uint8_t **inboxes) {
+    const shm *self = shm_of(transport);
+    size_t turn = (atomic_load(&self->bank->rounds) - 1) % 2;
+    inboxes[self->roster->rank] = self->bank->outboxes[turn];
+    DN_EACH_OF(member, self->roster->near) {
+        inboxes[member] = self->banks[member]->outboxes[turn];
+    }
+}
+
+static bool all_posted(void *context) {
+    shm *self = context;
+    self->missing = dn_shm_unposted(&self->transport, self->missing);
     return !self->missing;
 }
 
-static danaus_status exchange(dn_transport *transport, const dn_layout *layout,
-                              const uint8_t **inboxes, const dn_patience *patience) {
+static danaus_status exchange(dn_transport *transport, dn_layout *layout, const uint8_t **inboxes,
+                              const dn_endurance *endurance) {
     (void)layout; /* Readers fetch what they need for themselves. */
     shm *self = shm_of(transport);
     danaus_status status = check(transport);
-    if (status)
-        return status;
-    size_t turn = atomic_fetch_add(&self->bank->rounds, 1) % 2;
-    self->missing = self->others;
-    /* Only the last to post wakes the others, so each sleeps at most once a round. */
-    if (all_posted(self))
-        wake_sleepers(self, self->others);
-    else
-        status = await(transport, self->others, all_posted, self, patience);
-    if (status)
-        return status;
-    inboxes[self->roster->rank] = self->bank->outboxes[turn];
-    EACH_MEMBER(member, self->others) {
-        inboxes[member] = self->banks[member]->outboxes[turn];
-    }
-    return DANAUS_OK;
+    if (!status && dn_shm_post(transport))
+        status = await(transport, self->roster->near, all_posted, self, endurance);
+    if (!status)
+        dn_shm_collect(transport, inboxes);
+    return status;
 }
 
 static danaus_status confirm(dn_transport *transport) {
     shm *self = shm_of(transport);
     /* A release in place of a fence, which TSan lacks: what was read, was read before this. */
     atomic_fetch_or(&self->bank->reached, 0);
-    EACH_MEMBER(member, self->others) {
+    DN_EACH_OF(member, self->roster->near) {
         if (self->banks[member] && atomic_load(&self->banks[member]->epoch) != self->roster->epoch)
-            return abandoned_by(self, member);
+            return dn_roster_abandoned_by(self->roster, member);
     }
     return DANAUS_OK;
 }
@@ -400,6 +403,7 @@ static const dn_transport_ops ops = {
     .enter = enter,
     .check = check,
     .reach = reach,
+    .cut_off = cut_off,
     .outbox = outbox,
     .exchange = exchange,
     .confirm = confirm,
@@ -408,11 +412,17 @@ static const dn_transport_ops ops = {
     .await = await,
 };
 
+danaus_status dn_shm_watch(dn_transport *transport, int fd) {
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
+    if (epoll_ctl(shm_of(transport)->epoll, EPOLL_CTL_ADD, fd, &event) < 0)
+        return dn_fail_errno("cannot watch a group's descriptors");
+    return DANAUS_OK;
+}
+
 danaus_status dn_shm_transport_open(dn_transport **transport) {
     shm *self = dn_alloc(1, sizeof *self);
     self->transport.ops = &ops;
-    snprintf(self->transport.address, DN_ADDRESS_SIZE, "group-%d-%016" PRIx64, getpid(),
-             dn_random_id());
+    dn_group_address_make(self->transport.address);
     danaus_status status = dn_board_open(&self->own, self->transport.address);
     if (status) {
         free(self);
@@ -421,10 +431,9 @@ danaus_status dn_shm_transport_open(dn_transport **transport) {
     self->board = self->own.segment.data;
     self->epoll = epoll_create1(EPOLL_CLOEXEC);
     self->alarm = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
-    if (self->epoll < 0 || self->alarm < 0 ||
-        epoll_ctl(self->epoll, EPOLL_CTL_ADD, self->alarm, &event) < 0) {
-        status = dn_fail_errno("cannot open a group's descriptors");
+    status = self->epoll < 0 || self->alarm < 0 ? dn_fail_errno("cannot open a group's descriptors")
+                                                : dn_shm_watch(&self->transport, self->alarm);
+    if (status) {
         free_shm(&self->transport);
         return status;
     }

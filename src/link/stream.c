@@ -25,6 +25,7 @@ struct dn_stream {
     bool ready;
     bool drained; /* the last receive left nothing in the socket */
     bool severed;
+    bool refused;
     danaus_status failure;
     char *cause;
     dn_tls tls;
@@ -72,6 +73,7 @@ static size_t receive(dn_stream *stream, void *into, size_t room) {
     ssize_t size = recv(stream->fd, into, room, 0);
     stream->drained = size < (ssize_t)room;
     stream->severed |= size < 0 && errno != EAGAIN && errno != EPIPE;
+    stream->refused |= size < 0 && errno == ECONNREFUSED;
     if (size > 0)
         atomic_fetch_add_explicit(&total_received, (uint64_t)size, memory_order_relaxed);
     else if (!size || errno != EAGAIN)
@@ -100,6 +102,7 @@ static size_t transmit(dn_stream *stream, const struct iovec *parts, size_t coun
     ssize_t size = sendmsg(stream->fd, &message, MSG_NOSIGNAL);
     *broken = size < 0 && errno != EAGAIN;
     stream->severed |= *broken && errno != EPIPE;
+    stream->refused |= *broken && errno == ECONNREFUSED;
     if (size > 0)
         atomic_fetch_add_explicit(&total_sent, (uint64_t)size, memory_order_relaxed);
     return (size_t)DN_MAX(size, 0);
@@ -307,6 +310,10 @@ bool dn_stream_promising(dn_stream *stream) {
 
 bool dn_stream_severed(dn_stream *stream) {
     return look_at(stream, &stream->severed);
+}
+
+bool dn_stream_refused(dn_stream *stream) {
+    return look_at(stream, &stream->refused);
 }
 
 bool dn_stream_pending(dn_stream *stream) {

@@ -59,6 +59,8 @@ bool dn_stream_pending(dn_stream *stream);
 bool dn_stream_promising(dn_stream *stream);
 /* Whether it was reset or timed out. Unlike a close, that does not show that the peer is gone. */
 bool dn_stream_severed(dn_stream *stream);
+/* Whether the other host answered that nothing listens there. */
+bool dn_stream_refused(dn_stream *stream);
 
 /* Gives up to `size` bytes. The stream reads ahead, also while it becomes ready: WAIT FOR INPUT
  * ONLY AFTER A READ HAS GIVEN 0. That rule also suits edge-triggered epoll. */

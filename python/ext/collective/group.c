@@ -166,6 +166,11 @@ static PyObject *get_address(PyObject *self, void *unused) {
     return PyUnicode_FromString(dn_group_address(group_of(self)));
 }
 
+static PyObject *get_cut_off(PyObject *self, void *unused) {
+    (void)unused;
+    return dn_py_members_in(dn_group_cut_off(group_of(self)));
+}
+
 enum { EPOCH, RANK, SIZE, SENT, RECEIVED };
 
 static PyObject *get_number(PyObject *self, void *which) {
@@ -199,6 +204,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef properties[] = {
     {.name = "timeout", .get = get_timeout, .set = set_timeout},
     {.name = "address", .get = get_address},
+    {.name = "cut_off", .get = get_cut_off},
     {.name = "epoch", .get = get_number, .closure = (void *)EPOCH},
     {.name = "rank", .get = get_number, .closure = (void *)RANK},
     {.name = "size", .get = get_number, .closure = (void *)SIZE},

@@ -54,6 +54,8 @@ const dn_py_array *dn_py_work_add(dn_py_work *work, PyObject *object, bool writa
 /* If the arrays are on a GPU, has the operation wait for what its stream holds now. */
 bool dn_py_work_place(dn_py_work *work);
 void dn_py_work_release_arrays(dn_py_work *work);
+/* A set of members, as a tuple. */
+PyObject *dn_py_members_in(uint64_t set);
 
 /* Starts the work and returns it; on failure, drops it. */
 PyObject *dn_py_group_start(dn_py_group *self, dn_py_work *work, bool run_inline);

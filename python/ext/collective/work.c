@@ -105,7 +105,7 @@ static const dn_outcome *outcome_of(PyObject *self) {
     return dn_operation_is_done(operation) ? &operation->outcome : &none_yet;
 }
 
-static PyObject *members_in(uint64_t set) {
+PyObject *dn_py_members_in(uint64_t set) {
     PyObject *members = PyTuple_New(__builtin_popcountll(set));
     for (Py_ssize_t i = 0; members && set; i++, set &= set - 1)
         PyTuple_SetItem(members, i, PyLong_FromLong(__builtin_ctzll(set)));
@@ -119,7 +119,7 @@ static PyObject *get_weight(PyObject *self, void *unused) {
 
 static PyObject *get_contributors(PyObject *self, void *unused) {
     (void)unused;
-    return members_in(outcome_of(self)->contributors);
+    return dn_py_members_in(outcome_of(self)->contributors);
 }
 
 static PyObject *get_finite(PyObject *self, void *unused) {
@@ -129,7 +129,7 @@ static PyObject *get_finite(PyObject *self, void *unused) {
 
 static PyObject *get_nonfinite(PyObject *self, void *unused) {
     (void)unused;
-    return members_in(outcome_of(self)->nonfinite);
+    return dn_py_members_in(outcome_of(self)->nonfinite);
 }
 
 static PyObject *get_direct(PyObject *self, void *unused) {

@@ -49,12 +49,13 @@ def sum_of_ones(groups):
 
 
 @pytest.fixture
-def with_process():
+def with_process(new_group, next_host):
     """Makes two members here, and a third in a process that does what it is told."""
-    groups, started = [Group(PATIENCE), Group(PATIENCE)], []
+    groups, started = [new_group(), new_group()], []
 
     def start(behaviour):
         addresses = [group.address for group in groups]
+        next_host()
         command = [sys.executable, "-c", PEER, behaviour, *addresses]
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -291,7 +292,7 @@ def test_a_forked_child_cannot_disturb_the_group(make_groups):
     assert sum_of_ones(groups) == {2}
 
 
-def test_regrouping_leaks_nothing(make_groups):
+def test_regrouping_leaks_nothing(make_groups, new_group):
     def held():
         threads = len(os.listdir("/proc/self/task"))
         boards = Path("/proc/self/maps").read_text().count("danaus-collective")
@@ -302,7 +303,7 @@ def test_regrouping_leaks_nothing(make_groups):
     sum_of_ones(veterans)
     before = held()
     for epoch in range(2, 202):
-        newcomer = Group(PATIENCE)
+        newcomer = new_group()
         regroup([*veterans, newcomer], epoch)
         if epoch % 2:
             assert sum_of_ones([*veterans, newcomer]) == {3}

@@ -1,0 +1,294 @@
+/* The lock guards the feeds, and is never held while waiting. Only the thread frees one. */
+#include "collective/feed.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/thread.h"
+#include "link/list.h"
+#include "link/listener.h"
+
+/* A hearer may be slow to read. This only frees the sockets of hosts that have vanished. */
+#define SILENCE_NS (3600 * DN_SECOND)
+
+enum { EVENTS_A_TURN = 64 };
+
+struct dn_feed {
+    dn_feeds *feeds;
+    dn_stream *stream; /* NULL once the hearer is gone */
+    uint64_t wanted;
+    uint64_t request;
+    size_t request_size;
+    uint64_t told; /* of aborts */
+    dn_buffer backlog;
+    size_t taken; /* bytes at the start of the backlog */
+    bool broken;
+    bool busy;
+    bool claimed;
+    dn_list place;
+};
+
+struct dn_feeds {
+    dn_transport *owner;
+    dn_listener *listener;
+    int poller;
+    int waker;
+    _Atomic uint64_t aborted_before;
+    pthread_t thread;
+    pthread_mutex_t lock;
+    bool running;
+    dn_list all;
+};
+
+/* Returns how many bytes were taken. */
+static size_t offer(dn_feed *feed, const struct iovec *parts, size_t count) {
+    size_t taken = 0;
+    if (!feed->broken && dn_stream_write(feed->stream, parts, count, &taken))
+        feed->broken = true;
+    return taken;
+}
+
+static bool has_unsent(dn_feed *feed) {
+    return feed->broken || feed->backlog.size || dn_stream_pending(feed->stream);
+}
+
+static void put(dn_feed *feed, const struct iovec *parts, size_t count) {
+    size_t taken = has_unsent(feed) ? 0 : offer(feed, parts, count);
+    for (size_t i = 0; i < count && !feed->broken; i++) {
+        size_t skipped = DN_MIN(taken, parts[i].iov_len);
+        taken -= skipped;
+        if (skipped < parts[i].iov_len)
+            dn_put_bytes(&feed->backlog, (const uint8_t *)parts[i].iov_base + skipped,
+                         parts[i].iov_len - skipped);
+    }
+}
+
+static void announce(dn_feed *feed, uint64_t kind, uint64_t epoch) {
+    dn_frame frame = {.epoch = epoch, .kind = kind};
+    put(feed, &(struct iovec){&frame, sizeof frame}, 1);
+}
+
+static void flush(dn_feed *feed) {
+    dn_buffer *backlog = &feed->backlog;
+    feed->broken = feed->broken || dn_stream_advance(feed->stream);
+    for (size_t taken = 1; taken && feed->taken < backlog->size; feed->taken += taken)
+        taken = offer(feed,
+                      &(struct iovec){backlog->data + feed->taken, backlog->size - feed->taken}, 1);
+    if (feed->taken == backlog->size)
+        feed->taken = backlog->size = 0;
+    if (has_unsent(feed))
+        return;
+    if (feed->busy)
+        feed->feeds->owner->ops->nudge(feed->feeds->owner);
+    feed->busy = false;
+    uint64_t before = atomic_load(&feed->feeds->aborted_before);
+    if (feed->told < before)
+        announce(feed, DN_FRAME_ABORT, before);
+    feed->told = before;
+}
+
+static void hang_up(dn_feed *feed) {
+    if (feed->stream)
+        epoll_ctl(feed->feeds->poller, EPOLL_CTL_DEL, dn_stream_fd(feed->stream), NULL);
+    dn_stream_close(feed->stream);
+    feed->stream = NULL;
+    feed->broken = true;
+}
+
+static void discard(dn_feed *feed) {
+    hang_up(feed);
+    dn_list_remove(&feed->place);
+    dn_buffer_free(&feed->backlog);
+    free(feed);
+}
+
+static danaus_status read_requests(dn_feed *feed) {
+    for (size_t got;;) {
+        danaus_status status =
+            dn_stream_read(feed->stream, (uint8_t *)&feed->request + feed->request_size,
+                           sizeof feed->request - feed->request_size, &got);
+        if (!got)
+            return status;
+        feed->request_size = (feed->request_size + got) % sizeof feed->request;
+        if (feed->request_size)
+            continue;
+        feed->wanted = feed->request;
+        feed->feeds->owner->ops->nudge(feed->feeds->owner);
+    }
+}
+
+static void serve(dn_feed *feed) {
+    if (!feed->stream || read_requests(feed))
+        hang_up(feed);
+    else
+        flush(feed);
+}
+
+static bool watch(dn_feeds *feeds, int fd, uint32_t events, void *tag) {
+    return !epoll_ctl(feeds->poller, EPOLL_CTL_ADD, fd,
+                      &(struct epoll_event){events | EPOLLET, {.ptr = tag}});
+}
+
+static void take_hearers(dn_feeds *feeds) {
+    for (dn_stream *stream; (stream = dn_listener_take(feeds->listener));) {
+        dn_feed *feed = dn_alloc(1, sizeof *feed);
+        *feed = (dn_feed){.feeds = feeds, .stream = stream};
+        dn_list_append(&feeds->all, &feed->place);
+        if (watch(feeds, dn_stream_fd(stream), EPOLLIN | EPOLLOUT, feed))
+            serve(feed);
+        else
+            hang_up(feed);
+    }
+}
+
+static void *run(void *context) {
+    dn_feeds *feeds = context;
+    struct epoll_event events[EVENTS_A_TURN];
+    pthread_mutex_lock(&feeds->lock);
+    while (feeds->running) {
+        pthread_mutex_unlock(&feeds->lock);
+        int count = epoll_wait(feeds->poller, events, EVENTS_A_TURN, -1);
+        pthread_mutex_lock(&feeds->lock);
+        bool woken = false;
+        for (int i = 0; i < count; i++) {
+            if (!events[i].data.ptr)
+                woken = true;
+            else if (events[i].data.ptr == feeds)
+                take_hearers(feeds);
+            else
+                serve(events[i].data.ptr);
+        }
+        DN_EACH (entry, &feeds->all) {
+            dn_feed *feed = DN_CONTAINER(entry, dn_feed, place);
+            if (!feed->stream && !feed->claimed)
+                discard(feed);
+            else if (woken)
+                flush(feed);
+        }
+    }
+    pthread_mutex_unlock(&feeds->lock);
+    return NULL;
+}
+
+static danaus_status start(dn_feeds *feeds, const dn_address *interface,
+                           dn_stream_options options) {
+    if (feeds->poller < 0 || feeds->waker < 0)
+        return dn_fail_errno("cannot open a group's descriptors");
+    options.silence_ns = SILENCE_NS;
+    danaus_status status = dn_listener_open(interface, &options, &feeds->listener);
+    if (status)
+        return status;
+    char *address = feeds->owner->address;
+    size_t length = strlen(address);
+    snprintf(address + length, DN_ADDRESS_SIZE - length, "@%s",
+             dn_listener_address(feeds->listener)->text);
+    if (!watch(feeds, feeds->waker, EPOLLIN, NULL) ||
+        !watch(feeds, dn_listener_fd(feeds->listener), EPOLLIN, feeds))
+        return dn_fail_errno("cannot watch a group's descriptors");
+    feeds->running = true;
+    status = dn_thread_start(&feeds->thread, "danaus-feeds", run, feeds);
+    if (status)
+        feeds->running = false;
+    return status;
+}
+
+danaus_status dn_feeds_open(const dn_address *interface, dn_stream_options options,
+                            dn_transport *owner, dn_feeds **opened) {
+    dn_feeds *feeds = dn_alloc(1, sizeof *feeds);
+    feeds->owner = owner;
+    feeds->poller = epoll_create1(EPOLL_CLOEXEC);
+    feeds->waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    pthread_mutex_init(&feeds->lock, NULL);
+    dn_list_init(&feeds->all);
+    danaus_status status = start(feeds, interface, options);
+    if (status)
+        dn_feeds_free(feeds);
+    else
+        *opened = feeds;
+    return status;
+}
+
+void dn_feeds_close(dn_feeds *feeds) {
+    pthread_mutex_lock(&feeds->lock);
+    bool was_running = feeds->running;
+    feeds->running = false;
+    pthread_mutex_unlock(&feeds->lock);
+    if (was_running) {
+        eventfd_write(feeds->waker, 1);
+        pthread_join(feeds->thread, NULL);
+    }
+    dn_listener_close(feeds->listener);
+    feeds->listener = NULL;
+    DN_EACH (entry, &feeds->all) {
+        dn_feed *feed = DN_CONTAINER(entry, dn_feed, place);
+        announce(feed, DN_FRAME_FAREWELL, 0);
+        discard(feed);
+    }
+    if (feeds->poller >= 0)
+        close(feeds->poller);
+    feeds->poller = -1;
+}
+
+void dn_feeds_free(dn_feeds *feeds) {
+    dn_feeds_close(feeds);
+    if (feeds->waker >= 0)
+        close(feeds->waker);
+    pthread_mutex_destroy(&feeds->lock);
+    free(feeds);
+}
+
+void dn_feeds_abort_before(dn_feeds *feeds, uint64_t epoch) {
+    uint64_t before = atomic_load(&feeds->aborted_before);
+    while (before < epoch)
+        if (atomic_compare_exchange_weak(&feeds->aborted_before, &before, epoch)) {
+            eventfd_write(feeds->waker, 1);
+            return;
+        }
+}
+
+dn_feed *dn_feeds_claim(dn_feeds *feeds, const char *address, uint64_t epoch) {
+    dn_feed *found = NULL;
+    pthread_mutex_lock(&feeds->lock);
+    DN_EACH (entry, &feeds->all) {
+        dn_feed *feed = DN_CONTAINER(entry, dn_feed, place);
+        if (feed->stream && feed->wanted == epoch &&
+            dn_group_address_is_named(address, dn_stream_about(feed->stream)->greeting)) {
+            found = feed;
+            found->claimed = true;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&feeds->lock);
+    return found;
+}
+
+void dn_feeds_release(dn_feeds *feeds) {
+    pthread_mutex_lock(&feeds->lock);
+    DN_EACH (entry, &feeds->all)
+        DN_CONTAINER(entry, dn_feed, place)->claimed = false;
+    pthread_mutex_unlock(&feeds->lock);
+    eventfd_write(feeds->waker, 1);
+}
+
+void dn_feed_send(dn_feed *feed, const dn_frame *frame, const void *const parts[DN_PARTS]) {
+    struct iovec pieces[1 + DN_PARTS] = {{(void *)frame, sizeof *frame}};
+    for (size_t i = 0; i < DN_PARTS; i++)
+        pieces[1 + i] = (struct iovec){(void *)parts[i], frame->parts[i].size};
+    pthread_mutex_lock(&feed->feeds->lock);
+    put(feed, pieces, DN_COUNT(pieces));
+    feed->busy = has_unsent(feed);
+    pthread_mutex_unlock(&feed->feeds->lock);
+}
+
+bool dn_feed_is_idle(dn_feed *feed) {
+    pthread_mutex_lock(&feed->feeds->lock);
+    bool busy = feed->busy;
+    pthread_mutex_unlock(&feed->feeds->lock);
+    return !busy;
+}
