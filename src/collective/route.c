@@ -35,8 +35,9 @@ static danaus_status nap(const dn_route *route, condition *awaited, bool briefly
         return transport->ops->check(transport);
     }
     uint64_t others = UINT64_MAX >> (DN_MAX_MEMBERS - roster->size) & ~dn_member_bit(roster->rank);
-    dn_patience patience = {.deadline_ns = dn_deadline_ns(DN_MILLISECOND)};
-    danaus_status status = transport->ops->await(transport, others, is_settled, awaited, &patience);
+    dn_endurance endurance = {.deadline_ns = dn_deadline_ns(DN_MILLISECOND)};
+    danaus_status status =
+        transport->ops->await(transport, others, is_settled, awaited, &endurance);
     return status == DANAUS_ETIMEDOUT ? DANAUS_OK : status;
 }
 
@@ -194,9 +195,9 @@ static danaus_status copy_on_device(const dn_route *route) {
 danaus_status dn_route_run(dn_route *route, dn_operation *operation) {
     route->operation = operation;
     dn_transport *transport = route->channel->transport;
-    dn_patience patience = {.deadline_ns = operation->deadline_ns};
+    dn_endurance endurance = {.deadline_ns = operation->deadline_ns};
     danaus_status status = use_device(route, operation->device);
-    status = status ? status : transport->ops->reach(transport, UINT64_MAX, &patience);
+    status = status ? status : transport->ops->reach(transport, UINT64_MAX, &endurance);
     status = status ? status : dn_route_await(route, inputs_are_ready, route);
     status = status ? status : swap_cards(route);
     if (status || (status = agree(route)))
