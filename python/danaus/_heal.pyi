@@ -39,9 +39,13 @@ class Outlet:
 class Source:
     """A joiner's connection to one outlet, for one thread. PeerError means that it is gone."""
 
-    def __init__(self, address: str) -> None: ...
+    def __init__(self, address: str, silence: float = 15.0) -> None:
+        """Does not wait. An outlet on another host counts as gone after `silence` seconds."""
+
     @property
-    def transport(self) -> str: ...
+    def transport(self) -> str:
+        """What the latest read went over: `shm`, `tcp` or `ibverbs`."""
+
     def pin(self, key: int) -> None:
         """Lets go of the keys below `key`, and has the donor keep all the others."""
 

@@ -1,16 +1,21 @@
 #include "heal/fetch.h"
 
-#include <errno.h>
 #include <inttypes.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/thread.h"
 #include "heal/checksum.h"
+#include "rma/crew.h"
 
 /* No chunk is held back for longer, whatever the rate. */
 #define LONGEST_PAUSE_NS 1e15
+
+/* The most chunks that are read in one round trip. */
+enum { LONGEST_RUN = 256, RUN_BYTES = 4 << 20 };
 
 typedef struct chunk {
     void *into;
@@ -24,8 +29,11 @@ typedef struct stripe {
     dn_rma_reader *donor; /* NULL if it takes no part */
     bool started;
     pthread_t thread;
-    /* Dealt before the threads start, so that every donor is used however they are scheduled. */
-    chunk first;
+    /* Chunks that follow each other in the parcel. The first run is dealt before the threads
+     * start, so that every donor is used however they are scheduled. */
+    chunk run[LONGEST_RUN];
+    size_t run_length, run_bytes;
+    char *staging; /* for a run over several parts */
     uint64_t bytes;
 } stripe;
 
@@ -35,6 +43,7 @@ struct dn_fetch {
     stripe *stripes;
     size_t stripe_count;
     double ns_per_byte;
+    int stopper; /* ends reads from other hosts; -1 until the start */
 
     pthread_mutex_t mutex;
     pthread_cond_t changed;
@@ -48,10 +57,7 @@ struct dn_fetch {
 };
 
 static bool sleep_until(dn_fetch *fetch, uint64_t deadline_ns) {
-    struct timespec deadline = dn_timespec(deadline_ns);
-    if (deadline_ns == DANAUS_FOREVER)
-        return pthread_cond_wait(&fetch->changed, &fetch->mutex) == 0;
-    return pthread_cond_timedwait(&fetch->changed, &fetch->mutex, &deadline) != ETIMEDOUT;
+    return dn_condition_wait(&fetch->changed, &fetch->mutex, deadline_ns);
 }
 
 static void pace(dn_fetch *fetch, size_t size) {
@@ -63,44 +69,73 @@ static void pace(dn_fetch *fetch, size_t size) {
         continue;
 }
 
-static danaus_status read_chunk(const stripe *from, chunk wanted) {
-    danaus_status status = from->donor->transport->read(from->donor, from->fetch->key,
-                                                        wanted.offset, wanted.into, wanted.size);
-    if (!status && dn_checksum(0, wanted.into, wanted.size) != wanted.checksum)
-        return dn_fail(DANAUS_EPROTOCOL, "the chunk at %zu is damaged", wanted.offset);
+static bool lands_in_one_piece(const stripe *from) {
+    for (size_t i = 1; i < from->run_length; i++)
+        if (from->run[i].into != (char *)from->run[i - 1].into + from->run[i - 1].size)
+            return false;
+    return true;
+}
+
+static danaus_status read_run(stripe *from) {
+    bool staged = !lands_in_one_piece(from);
+    if (staged && !from->staging)
+        from->staging = dn_alloc(1, RUN_BYTES);
+    char *data = staged ? from->staging : from->run[0].into;
+    danaus_status status = dn_rma_read(from->donor, from->fetch->key, from->run[0].offset, data,
+                                       from->run_bytes, from->fetch->stopper);
+    for (size_t i = 0; !status && i < from->run_length; data += from->run[i++].size) {
+        const chunk *got = &from->run[i];
+        if (dn_checksum(0, data, got->size) != got->checksum)
+            status = dn_fail(DANAUS_EPROTOCOL, "the chunk at %zu is damaged", got->offset);
+        else if (staged)
+            memcpy(got->into, data, got->size);
+    }
     return status;
 }
 
-/* A thread with nothing to take stays, since a failing donor puts its chunk back. */
-static bool take(dn_fetch *fetch, chunk *next) {
+/* Runs shorten towards the end, so that the donors finish together. */
+static void deal(dn_fetch *fetch, stripe *to) {
+    size_t share = dn_rma_is_remote(to->donor) ? fetch->queued / fetch->stripe_count : 0;
+    size_t longest = DN_MAX(DN_MIN(share, (size_t)LONGEST_RUN), 1);
+    for (to->run_length = to->run_bytes = 0; fetch->queued && to->run_length < longest;) {
+        chunk next = fetch->queue[fetch->queued - 1];
+        if (to->run_length && (next.offset != to->run[0].offset + to->run_bytes ||
+                               to->run_bytes + next.size > RUN_BYTES))
+            break;
+        fetch->queued--;
+        to->run[to->run_length++] = next;
+        to->run_bytes += next.size;
+    }
+}
+
+/* A thread with nothing to take stays, since a failing donor puts its chunks back. */
+static bool take(dn_fetch *fetch, stripe *to) {
     while (!fetch->cancelled && fetch->missing && !fetch->queued)
         sleep_until(fetch, DANAUS_FOREVER);
-    if (fetch->cancelled || !fetch->queued)
-        return false;
-    *next = fetch->queue[--fetch->queued];
-    return true;
+    deal(fetch, to);
+    return to->run_length;
 }
 
 static void *pull(void *context) {
     stripe *from = context;
     dn_fetch *fetch = from->fetch;
     pthread_mutex_lock(&fetch->mutex);
-    chunk next = from->first;
-    for (bool more = next.size || take(fetch, &next); more; more = take(fetch, &next)) {
-        pace(fetch, next.size);
+    for (bool more = from->run_length || take(fetch, from); more; more = take(fetch, from)) {
+        pace(fetch, from->run_bytes);
         if (fetch->cancelled)
             break;
         pthread_mutex_unlock(&fetch->mutex);
-        danaus_status status = read_chunk(from, next);
+        danaus_status status = read_run(from);
         pthread_mutex_lock(&fetch->mutex);
         if (status) {
-            fetch->queue[fetch->queued++] = next;
+            while (from->run_length)
+                fetch->queue[fetch->queued++] = from->run[--from->run_length];
             free(fetch->failure);
             fetch->failure = dn_strdup(danaus_last_error());
             break;
         }
-        from->bytes += next.size;
-        fetch->missing--;
+        from->bytes += from->run_bytes;
+        fetch->missing -= from->run_length;
     }
     fetch->working--;
     pthread_cond_broadcast(&fetch->changed);
@@ -130,6 +165,7 @@ static dn_fetch *create(dn_rma_reader *const *donors, dn_manifest *manifests, si
                         size_t chosen, uint64_t key) {
     dn_fetch *fetch = dn_alloc(1, sizeof *fetch);
     fetch->key = key;
+    fetch->stopper = -1;
     fetch->stripes = dn_alloc(count, sizeof(stripe));
     fetch->stripe_count = count;
     for (size_t i = 0; i < count; i++) {
@@ -139,11 +175,7 @@ static dn_fetch *create(dn_rma_reader *const *donors, dn_manifest *manifests, si
     fetch->manifest = manifests[chosen];
     manifests[chosen] = (dn_manifest){0};
     pthread_mutex_init(&fetch->mutex, NULL);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&fetch->changed, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    dn_condition_init(&fetch->changed);
     return fetch;
 }
 
@@ -151,18 +183,20 @@ danaus_status dn_fetch_open(dn_fetch **fetch, dn_rma_reader *const *donors, size
                             uint64_t key, uint64_t deadline_ns) {
     if (!count)
         return dn_fail(DANAUS_EPEER, "there is no donor");
-    /* All are asked before any is waited for. A failure here comes again from `open`. */
+    /* All are asked before any is waited for. A failure here comes again from the open. */
     for (size_t i = 0; i < count; i++)
-        donors[i]->transport->request(donors[i], key);
+        dn_rma_request(donors[i], key);
+    size_t size;
+    for (size_t i = 0; i < count; i++)
+        if (dn_rma_open(donors[i], key, deadline_ns, &size) == DANAUS_ETIMEDOUT)
+            return DANAUS_ETIMEDOUT;
     dn_manifest *manifests = dn_alloc(count, sizeof *manifests);
     danaus_status status = DANAUS_OK;
-    for (size_t i = 0; i < count && status != DANAUS_ETIMEDOUT; i++) {
-        size_t size;
-        if (!(status = donors[i]->transport->open(donors[i], key, deadline_ns, &size)))
+    for (size_t i = 0; i < count; i++)
+        if (!(status = dn_rma_open(donors[i], key, deadline_ns, &size)))
             status = dn_manifest_read(&manifests[i], donors[i], key, size);
-    }
     size_t chosen = most_agreed(manifests, count);
-    if (status != DANAUS_ETIMEDOUT && chosen < count) {
+    if (chosen < count) {
         *fetch = create(donors, manifests, count, chosen, key);
         status = DANAUS_OK;
     }
@@ -212,6 +246,8 @@ danaus_status dn_fetch_start(dn_fetch *fetch, const dn_part *parts, size_t count
     danaus_status status = check_parts(&fetch->manifest, parts, count);
     if (status)
         return status;
+    if ((fetch->stopper = eventfd(0, EFD_CLOEXEC)) < 0)
+        return dn_fail_errno("cannot make an eventfd");
     pthread_mutex_lock(&fetch->mutex);
     enqueue(fetch, parts, count);
     fetch->ns_per_byte = bytes_per_second > 0 ? (double)DN_SECOND / bytes_per_second : 0;
@@ -224,8 +260,7 @@ danaus_status dn_fetch_start(dn_fetch *fetch, const dn_part *parts, size_t count
             break;
         from->started = true;
         fetch->working++;
-        if (fetch->queued)
-            from->first = fetch->queue[--fetch->queued];
+        deal(fetch, from);
     }
     pthread_mutex_unlock(&fetch->mutex);
     return status;
@@ -260,9 +295,15 @@ void dn_fetch_free(dn_fetch *fetch) {
     fetch->cancelled = true;
     pthread_cond_broadcast(&fetch->changed);
     pthread_mutex_unlock(&fetch->mutex);
-    for (size_t i = 0; i < fetch->stripe_count; i++)
+    if (fetch->stopper >= 0)
+        eventfd_write(fetch->stopper, 1);
+    for (size_t i = 0; i < fetch->stripe_count; i++) {
         if (fetch->stripes[i].started)
             pthread_join(fetch->stripes[i].thread, NULL);
+        free(fetch->stripes[i].staging);
+    }
+    if (fetch->stopper >= 0)
+        close(fetch->stopper);
     pthread_cond_destroy(&fetch->changed);
     pthread_mutex_destroy(&fetch->mutex);
     dn_manifest_free(&fetch->manifest);

@@ -1,7 +1,8 @@
 /* Reading one parcel from several donors at once.
  *
- * Each donor has a thread, which takes the next chunk that is left, so the quicker donors send
- * more. A donor that dies or sends a damaged chunk is set aside, and the others finish. */
+ * Each donor has a thread, which takes the next chunks that are left, so the quicker donors send
+ * more. A donor that dies, falls silent or sends a damaged chunk is set aside, and the others
+ * finish. */
 #ifndef DN_HEAL_FETCH_H
 #define DN_HEAL_FETCH_H
 

@@ -74,7 +74,7 @@ static danaus_status read_manifest(dn_manifest *manifest, dn_rma_reader *reader,
     dn_parcel_header *header = &manifest->header;
     if (size < sizeof *header)
         return damaged();
-    danaus_status status = reader->transport->read(reader, key, 0, header, sizeof *header);
+    danaus_status status = dn_rma_read(reader, key, 0, header, sizeof *header, -1);
     if (status)
         return status;
     if (header->version != DN_PARCEL_VERSION)
@@ -87,8 +87,7 @@ static danaus_status read_manifest(dn_manifest *manifest, dn_rma_reader *reader,
         return dn_fail(DANAUS_ENOMEM, "no memory for the donor's list of chunks");
     manifest->checksums = manifest->sizes + header->part_count;
     manifest->data_offset = sizeof *header + table_size(header);
-    status =
-        reader->transport->read(reader, key, sizeof *header, manifest->sizes, table_size(header));
+    status = dn_rma_read(reader, key, sizeof *header, manifest->sizes, table_size(header), -1);
     if (status)
         return status;
     bool whole = digest_of(header, manifest->sizes) == header->digest && adds_up(manifest, size);

@@ -5,22 +5,22 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/random.h"
 #include "base/thread.h"
-#include "link/local.h"
 #include "rma/rma.h"
-#include "rma/shm.h"
+#include "rma/windows.h"
+#include "rma/words.h"
 
 /* The pause after a failed accept, which is how a lack of descriptors shows. */
 enum { ACCEPT_RETRY_MS = 10 };
 
 typedef struct reader {
-    int socket;
+    dn_rma_talk talk;
     bool dropped;
     uint64_t pin;
     size_t want_count;
@@ -30,11 +30,17 @@ typedef struct reader {
 typedef struct entry {
     uint64_t key;
     dn_rma_region region;
+    size_t size;
+    /* Only where there may be readers on other hosts. */
+    void *mapping;
+    uint64_t window;
 } entry;
 
 struct dn_rma_owner {
-    char *address;
-    int listener;
+    dn_door door;
+    dn_locator_text address;
+    dn_windows *windows; /* from the first reader on another host */
+    dn_locator_text windows_address;
     int wake;
     pthread_t thread;
     pthread_mutex_t mutex;
@@ -48,7 +54,7 @@ struct dn_rma_owner {
     size_t entry_count, entry_capacity;
 };
 
-static const entry *find(const dn_rma_owner *owner, uint64_t key) {
+static entry *find(const dn_rma_owner *owner, uint64_t key) {
     for (size_t i = 0; i < owner->entry_count; i++)
         if (owner->entries[i].key == key)
             return &owner->entries[i];
@@ -59,7 +65,22 @@ static void drop(reader *to) {
     to->dropped = true;
     to->want_count = 0;
     to->pin = DN_RMA_NO_PIN;
-    shutdown(to->socket, SHUT_RDWR);
+    shutdown(dn_rma_talk_fd(&to->talk), SHUT_RDWR);
+}
+
+static bool grant(const dn_rma_owner *owner, reader *to, entry *found) {
+    dn_rma_word word = {.verb = DN_RMA_GRANT, .key = found->key, .size = found->size};
+    if (to->talk.socket < 0) {
+        if (!found->window)
+            found->window = dn_windows_expose(owner->windows, found->mapping, found->size, 0);
+        word.window = found->window;
+        word.windows = owner->windows_address;
+    }
+    return dn_rma_say(&to->talk, &word, found->region.fd);
+}
+
+static bool refuse(reader *to, uint64_t key) {
+    return dn_rma_say(&to->talk, &(dn_rma_word){.verb = DN_RMA_REFUSE, .key = key}, -1);
 }
 
 /* Answers what can be answered, and keeps the rest. */
@@ -67,11 +88,10 @@ static void answer(const dn_rma_owner *owner, reader *to) {
     size_t kept = 0;
     for (size_t i = 0; i < to->want_count; i++) {
         uint64_t key = to->wants[i];
-        const entry *found = find(owner, key);
+        entry *found = find(owner, key);
         if (!found && key >= owner->floor) {
             to->wants[kept++] = key;
-        } else if (dn_rma_shm_send(to->socket, found ? DN_RMA_GRANT : DN_RMA_REFUSE, key,
-                                   found ? found->region.fd : -1) < 0) {
+        } else if (!(found ? grant(owner, to, found) : refuse(to, key))) {
             drop(to);
             return;
         }
@@ -103,19 +123,19 @@ static void add_request(dn_rma_owner *owner, reader *from, uint64_t key) {
 }
 
 static void listen_to(dn_rma_owner *owner, reader *from) {
-    dn_rma_message message;
+    dn_rma_word word;
     int region;
-    int result = from->dropped ? 0 : dn_rma_shm_receive(from->socket, &message, &region);
-    if (result == 0)
-        return;
-    if (result > 0 && region >= 0)
-        close(region);
-    if (result > 0 && message.verb == DN_RMA_PIN)
-        move_pin(from, message.key);
-    else if (result > 0 && message.verb == DN_RMA_REQUEST && from->want_count < DN_RMA_MAX_REQUESTS)
-        add_request(owner, from, message.key);
-    else
-        drop(from);
+    for (int result; !from->dropped && (result = dn_rma_hear(&from->talk, &word, &region));) {
+        if (region >= 0)
+            close(region);
+        bool has_room = from->want_count < DN_RMA_MAX_REQUESTS;
+        if (result > 0 && word.verb == DN_RMA_PIN)
+            move_pin(from, word.key);
+        else if (result > 0 && word.verb == DN_RMA_REQUEST && has_room)
+            add_request(owner, from, word.key);
+        else
+            drop(from);
+    }
 }
 
 static uint64_t lowest_pin(const dn_rma_owner *owner) {
@@ -125,11 +145,19 @@ static uint64_t lowest_pin(const dn_rma_owner *owner) {
     return lowest;
 }
 
+static void free_entry(const dn_rma_owner *owner, entry old) {
+    if (old.window)
+        dn_windows_drop(owner->windows, old.window);
+    if (old.mapping)
+        munmap(old.mapping, old.size);
+    dn_rma_region_free(old.region);
+}
+
 /* Lets go of the mutex while it frees a region. */
 static void sweep(dn_rma_owner *owner) {
     for (size_t i = 0; i < owner->reader_count;) {
         if (owner->stopped || owner->readers[i].dropped) {
-            dn_rma_shm_hang_up(owner->readers[i].socket);
+            dn_rma_talk_close(&owner->readers[i].talk);
             owner->readers[i] = owner->readers[--owner->reader_count];
         } else {
             i++;
@@ -143,24 +171,48 @@ static void sweep(dn_rma_owner *owner) {
         }
         owner->entries[i] = owner->entries[--owner->entry_count];
         pthread_mutex_unlock(&owner->mutex);
-        dn_rma_region_free(old.region);
+        free_entry(owner, old);
         pthread_mutex_lock(&owner->mutex);
     }
 }
 
-static bool accept_reader(dn_rma_owner *owner) {
-    int socket = dn_local_accept(owner->listener, NULL);
-    if (socket < 0)
-        return errno == EAGAIN;
+static void add_reader(dn_rma_owner *owner, dn_rma_talk talk) {
     owner->readers =
         dn_grow(owner->readers, &owner->reader_capacity, owner->reader_count + 1, sizeof(reader));
-    owner->readers[owner->reader_count++] = (reader){.socket = socket, .pin = DN_RMA_NO_PIN};
+    reader *added = &owner->readers[owner->reader_count++];
+    *added = (reader){.talk = talk, .pin = DN_RMA_NO_PIN};
+    listen_to(owner, added);
+}
+
+static bool accept_local_reader(dn_rma_owner *owner) {
+    int socket = dn_door_accept(&owner->door);
+    if (socket < 0)
+        return errno == EAGAIN;
+    add_reader(owner, dn_rma_talk_over(socket, NULL));
     return true;
 }
 
+static danaus_status open_windows(dn_rma_owner *owner) {
+    dn_locator locator;
+    danaus_status status = owner->windows ? DANAUS_OK : dn_windows_start(&owner->windows);
+    if (!status && !(status = dn_windows_locate(owner->windows, &locator)))
+        owner->windows_address = dn_locator_format(&locator);
+    return status;
+}
+
+static void accept_remote_readers(dn_rma_owner *owner) {
+    for (dn_stream *stream; (stream = dn_listener_take(owner->door.remote));) {
+        if (open_windows(owner))
+            dn_stream_close(stream);
+        else
+            add_reader(owner, dn_rma_talk_over(-1, stream));
+    }
+}
+
 static void *serve(void *context) {
-    enum { WAKE, LISTENER, READERS };
+    enum { WAKE, LOCAL, REMOTE, READERS };
     dn_rma_owner *owner = context;
+    dn_door *door = &owner->door;
     struct pollfd *watched = NULL;
     size_t capacity = 0;
     bool accepting = true;
@@ -169,11 +221,12 @@ static void *serve(void *context) {
         size_t count = owner->reader_count;
         watched = dn_grow(watched, &capacity, READERS + count, sizeof *watched);
         watched[WAKE] = (struct pollfd){.fd = owner->wake, .events = POLLIN};
-        watched[LISTENER] =
-            (struct pollfd){.fd = owner->listener, .events = accepting ? POLLIN : 0};
+        watched[LOCAL] = (struct pollfd){.fd = accepting ? door->local : -1, .events = POLLIN};
+        watched[REMOTE] = (struct pollfd){.fd = door->remote ? dn_listener_fd(door->remote) : -1,
+                                          .events = POLLIN};
         for (size_t i = 0; i < count; i++)
             watched[READERS + i] =
-                (struct pollfd){.fd = owner->readers[i].socket, .events = POLLIN};
+                (struct pollfd){.fd = dn_rma_talk_fd(&owner->readers[i].talk), .events = POLLIN};
         pthread_mutex_unlock(&owner->mutex);
         poll(watched, READERS + count, accepting ? -1 : ACCEPT_RETRY_MS);
         eventfd_t wakes;
@@ -182,26 +235,30 @@ static void *serve(void *context) {
         for (size_t i = 0; i < count; i++)
             if (watched[READERS + i].revents)
                 listen_to(owner, &owner->readers[i]);
-        accepting = !watched[LISTENER].revents || accept_reader(owner);
+        accepting = !watched[LOCAL].revents || accept_local_reader(owner);
+        if (watched[REMOTE].revents)
+            accept_remote_readers(owner);
         sweep(owner);
     }
     /* Any sooner, and a last request would be refused as too old instead of hung up on. */
     owner->floor = UINT64_MAX;
     sweep(owner);
-    close(owner->listener);
+    dn_door_close(door);
     pthread_mutex_unlock(&owner->mutex);
+    if (owner->windows)
+        dn_windows_free(owner->windows);
     free(watched);
     return NULL;
 }
 
 static void destroy(dn_rma_owner *owner) {
+    dn_door_close(&owner->door);
     if (owner->wake >= 0)
         close(owner->wake);
     pthread_cond_destroy(&owner->requested);
     pthread_mutex_destroy(&owner->mutex);
     free(owner->entries);
     free(owner->readers);
-    free(owner->address);
     free(owner);
 }
 
@@ -209,16 +266,15 @@ danaus_status dn_rma_owner_start(dn_rma_owner **started) {
     dn_rma_owner *owner = dn_alloc(1, sizeof *owner);
     pthread_mutex_init(&owner->mutex, NULL);
     pthread_cond_init(&owner->requested, NULL);
-    owner->address = dn_format(DN_RMA_SHM ":rma/%016" PRIx64, dn_random_id());
-    owner->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    const char *name = owner->address + sizeof DN_RMA_SHM;
-    danaus_status status = owner->wake < 0
-                               ? dn_fail_errno("cannot make an eventfd")
-                               : dn_local_listen(name, SOCK_SEQPACKET, &owner->listener);
-    if (!status) {
-        if ((status = dn_thread_start(&owner->thread, "danaus-rma", serve, owner)))
-            close(owner->listener);
-    }
+    owner->wake = -1;
+    danaus_status status = dn_door_open(&owner->door, SOCK_SEQPACKET);
+    if (!status)
+        status = dn_door_widen(&owner->door, DN_RMA_PURPOSE);
+    owner->address = dn_locator_format(&owner->door.locator);
+    if (!status && (owner->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
+        status = dn_fail_errno("cannot make an eventfd");
+    if (!status)
+        status = dn_thread_start(&owner->thread, "danaus-rma", serve, owner);
     if (status)
         destroy(owner);
     else
@@ -244,29 +300,50 @@ void dn_rma_owner_free(dn_rma_owner *owner) {
 }
 
 const char *dn_rma_owner_address(const dn_rma_owner *owner) {
-    return owner->address;
+    return owner->address.text;
 }
 
-static danaus_status add_entry(dn_rma_owner *owner, uint64_t key, dn_rma_region region) {
+/* Nothing writes to the mapping, but before Linux 6.2 a NIC cannot pin a read-only one. */
+static danaus_status seal(entry *added, bool mapped) {
+    int fd = added->region.fd;
+    struct stat file;
+    if (fstat(fd, &file) < 0)
+        return dn_fail_errno("cannot read the size of shared memory");
+    added->size = (size_t)file.st_size;
+    if (mapped && added->size) {
+        void *mapping = mmap(NULL, added->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+        if (mapping == MAP_FAILED)
+            return dn_fail_errno("cannot map %zu bytes of shared memory", added->size);
+        added->mapping = mapping;
+        madvise(mapping, added->size, MADV_DONTFORK);
+    }
+    int seals = F_SEAL_SHRINK | F_SEAL_GROW | (mapped ? F_SEAL_FUTURE_WRITE : F_SEAL_WRITE);
+    return fcntl(fd, F_ADD_SEALS, seals) < 0 ? dn_fail_errno("cannot seal shared memory")
+                                             : DANAUS_OK;
+}
+
+static danaus_status add_entry(dn_rma_owner *owner, entry *added) {
     if (owner->stopped)
         return dn_fail(DANAUS_ECLOSED, "this process no longer serves its memory");
-    if (key == UINT64_MAX || find(owner, key))
-        return dn_fail(DANAUS_EINVAL, "the key %" PRIu64 " is taken", key);
-    if (fcntl(region.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE) < 0)
-        return dn_fail_errno("cannot seal shared memory");
+    if (added->key == UINT64_MAX || find(owner, added->key))
+        return dn_fail(DANAUS_EINVAL, "the key %" PRIu64 " is taken", added->key);
+    danaus_status status = seal(added, owner->door.remote);
+    if (status)
+        return status;
     owner->entries =
         dn_grow(owner->entries, &owner->entry_capacity, owner->entry_count + 1, sizeof(entry));
-    owner->entries[owner->entry_count++] = (entry){key, region};
+    owner->entries[owner->entry_count++] = *added;
     answer_all(owner);
     return DANAUS_OK;
 }
 
 danaus_status dn_rma_publish(dn_rma_owner *owner, uint64_t key, dn_rma_region region) {
+    entry added = {.key = key, .region = region};
     pthread_mutex_lock(&owner->mutex);
-    danaus_status status = add_entry(owner, key, region);
+    danaus_status status = add_entry(owner, &added);
     pthread_mutex_unlock(&owner->mutex);
     if (status)
-        dn_rma_region_free(region);
+        free_entry(owner, added);
     return status;
 }
 

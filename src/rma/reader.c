@@ -1,50 +1,55 @@
+/* A reader on another host is connected by a thread of its own, so that a silent owner holds up
+ * no call that does not need its answer. The mutex guards `talk` until `dialled` is set. */
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
-#include "link/local.h"
+#include "rma/conduit.h"
+#include "rma/crew.h"
 #include "rma/rma.h"
-#include "rma/shm.h"
+#include "rma/words.h"
 
 typedef struct request {
     uint64_t key;
-    bool answered;
-    int region; /* -1 unless granted */
+    dn_rma_verb answer; /* 0 until there is one */
     size_t size;
+    int region; /* on one host, or -1 */
+    uint64_t window;
 } request;
 
-typedef struct shm_reader {
-    dn_rma_reader base;
-    int socket;
+struct dn_rma_reader {
+    dn_locator owner;
+    uint64_t silence_ns;
+    dn_rma_talk talk;
     size_t request_count;
     request requests[DN_RMA_MAX_REQUESTS];
-} shm_reader;
 
-static const dn_rma_transport shm_transport;
+    dn_crew dialler;
+    int stopper;
+    pthread_cond_t settled;
+    bool dialled;
+    char *unreachable; /* why the dial failed */
 
-static shm_reader *shm_of(dn_rma_reader *reader) {
-    return DN_CONTAINER(reader, shm_reader, base);
-}
+    dn_conduit *conduit;
+    dn_path path;
+};
 
 static danaus_status lost(void) {
     return dn_fail(DANAUS_EPEER, "the owner of the memory is gone, or has dropped this reader");
 }
 
-static request *find(shm_reader *reader, uint64_t key) {
+static request *find(dn_rma_reader *reader, uint64_t key) {
     for (size_t i = 0; i < reader->request_count; i++)
         if (reader->requests[i].key == key)
             return &reader->requests[i];
     return NULL;
 }
 
-static void forget_below(shm_reader *reader, uint64_t key) {
+static void forget_below(dn_rma_reader *reader, uint64_t key) {
     size_t kept = 0;
     for (size_t i = 0; i < reader->request_count; i++) {
         if (reader->requests[i].key >= key)
@@ -55,114 +60,208 @@ static void forget_below(shm_reader *reader, uint64_t key) {
     reader->request_count = kept;
 }
 
-static danaus_status shm_connect(const char *where, dn_rma_reader **connected) {
-    int socket;
-    danaus_status status = dn_local_connect(where, SOCK_SEQPACKET, &socket);
+static void *dial(void *context) {
+    dn_rma_reader *reader = context;
+    dn_stream *stream = NULL;
+    dn_patience patience = {dn_deadline_ns(reader->silence_ns), reader->stopper};
+    danaus_status status =
+        dn_door_dial(&reader->owner, DN_RMA_PURPOSE, reader->silence_ns, patience, &stream);
+    pthread_mutex_lock(&reader->dialler.mutex);
     if (status)
-        return status;
-    shm_reader *reader = dn_alloc(1, sizeof *reader);
-    reader->base.transport = &shm_transport;
-    reader->socket = socket;
-    *connected = &reader->base;
-    return DANAUS_OK;
+        reader->unreachable = dn_strdup(danaus_last_error());
+    reader->talk.channel.stream = stream;
+    dn_channel_flush(&reader->talk.channel);
+    reader->dialled = true;
+    pthread_cond_broadcast(&reader->settled);
+    dn_crew_leave(&reader->dialler);
+    return NULL;
 }
 
-static void shm_close(dn_rma_reader *base) {
-    shm_reader *reader = shm_of(base);
+static danaus_status start_dialling(dn_rma_reader *reader) {
+    if ((reader->stopper = eventfd(0, EFD_CLOEXEC)) < 0)
+        return dn_fail_errno("cannot make an eventfd");
+    pthread_mutex_lock(&reader->dialler.mutex);
+    danaus_status status = dn_crew_hire(&reader->dialler, "danaus-dialler", dial, reader);
+    pthread_mutex_unlock(&reader->dialler.mutex);
+    return status;
+}
+
+danaus_status dn_rma_connect(const char *address, uint64_t silence_ns, dn_rma_reader **connected) {
+    dn_locator owner;
+    danaus_status status = dn_locator_parse(&owner, address);
+    if (status)
+        return status;
+    dn_rma_reader *reader = dn_alloc(1, sizeof *reader);
+    *reader = (dn_rma_reader){.owner = owner,
+                              .silence_ns = silence_ns,
+                              .talk = dn_rma_talk_over(-1, NULL),
+                              .stopper = -1,
+                              .dialled = dn_locator_is_local(&owner),
+                              .path = DN_PATH_TCP};
+    dn_crew_init(&reader->dialler);
+    dn_condition_init(&reader->settled);
+    status = reader->dialled ? dn_door_knock(&owner, SOCK_SEQPACKET, &reader->talk.socket)
+                             : start_dialling(reader);
+    if (status)
+        dn_rma_close(reader);
+    else
+        *connected = reader;
+    return status;
+}
+
+void dn_rma_close(dn_rma_reader *reader) {
+    if (reader->stopper >= 0) {
+        eventfd_write(reader->stopper, 1);
+        pthread_mutex_lock(&reader->dialler.mutex);
+        dn_crew_await(&reader->dialler);
+        pthread_mutex_unlock(&reader->dialler.mutex);
+        close(reader->stopper);
+    }
     forget_below(reader, UINT64_MAX);
-    dn_rma_shm_hang_up(reader->socket);
+    dn_conduit_free(reader->conduit);
+    dn_rma_talk_close(&reader->talk);
+    pthread_cond_destroy(&reader->settled);
+    dn_crew_destroy(&reader->dialler);
+    free(reader->unreachable);
     free(reader);
 }
 
-static danaus_status shm_pin(dn_rma_reader *base, uint64_t key) {
-    shm_reader *reader = shm_of(base);
-    forget_below(reader, key);
-    return dn_rma_shm_send(reader->socket, DN_RMA_PIN, key, -1) < 0 ? lost() : DANAUS_OK;
+bool dn_rma_is_remote(const dn_rma_reader *reader) {
+    return reader->talk.socket < 0;
 }
 
-static danaus_status shm_request(dn_rma_reader *base, uint64_t key) {
-    shm_reader *reader = shm_of(base);
+const char *dn_rma_transport(const dn_rma_reader *reader) {
+    return dn_rma_is_remote(reader) ? dn_path_name(reader->path) : "shm";
+}
+
+static danaus_status say(dn_rma_reader *reader, dn_rma_verb verb, uint64_t key) {
+    danaus_status status = DANAUS_OK;
+    pthread_mutex_lock(&reader->dialler.mutex);
+    if (reader->unreachable)
+        status = dn_fail(DANAUS_EPEER, "%s", reader->unreachable);
+    else if (!dn_rma_say(&reader->talk, &(dn_rma_word){.verb = verb, .key = key}, -1))
+        status = lost();
+    pthread_mutex_unlock(&reader->dialler.mutex);
+    return status;
+}
+
+danaus_status dn_rma_pin(dn_rma_reader *reader, uint64_t key) {
+    forget_below(reader, key);
+    return say(reader, DN_RMA_PIN, key);
+}
+
+danaus_status dn_rma_request(dn_rma_reader *reader, uint64_t key) {
     if (find(reader, key))
         return DANAUS_OK;
     if (key == UINT64_MAX)
         return dn_fail(DANAUS_EINVAL, "no region has the key %" PRIu64, key);
     if (reader->request_count == DN_RMA_MAX_REQUESTS)
         return dn_fail(DANAUS_EFULL, "a reader may ask for %d regions", DN_RMA_MAX_REQUESTS);
-    if (dn_rma_shm_send(reader->socket, DN_RMA_REQUEST, key, -1) < 0)
-        return lost();
-    reader->requests[reader->request_count++] = (request){.key = key, .region = -1};
-    return DANAUS_OK;
+    danaus_status status = say(reader, DN_RMA_REQUEST, key);
+    if (!status)
+        reader->requests[reader->request_count++] = (request){.key = key, .region = -1};
+    return status;
 }
 
-static danaus_status take_answer(shm_reader *reader, uint64_t deadline_ns) {
-    struct pollfd watched = {.fd = reader->socket, .events = POLLIN};
-    if (poll(&watched, 1, dn_poll_timeout_ms(deadline_ns)) == 0)
-        return dn_fail(DANAUS_ETIMEDOUT, "the owner has not published that region");
-    dn_rma_message message;
-    int region;
-    int result = dn_rma_shm_receive(reader->socket, &message, &region);
-    if (result <= 0)
-        return result ? lost() : DANAUS_OK;
-    request *asked = find(reader, message.key);
-    struct stat file = {0};
-    if (asked && !asked->answered && (region < 0 || fstat(region, &file) == 0))
-        *asked = (request){message.key, true, region, (size_t)file.st_size};
+static danaus_status await_connection(dn_rma_reader *reader, uint64_t deadline_ns) {
+    pthread_mutex_lock(&reader->dialler.mutex);
+    while (!reader->dialled &&
+           dn_condition_wait(&reader->settled, &reader->dialler.mutex, deadline_ns))
+        continue;
+    bool dialled = reader->dialled;
+    pthread_mutex_unlock(&reader->dialler.mutex);
+    if (!dialled)
+        return dn_fail(DANAUS_ETIMEDOUT, "%s has not answered yet", reader->owner.tcp.text);
+    return reader->unreachable ? dn_fail(DANAUS_EPEER, "%s", reader->unreachable) : DANAUS_OK;
+}
+
+static danaus_status note_answer(dn_rma_reader *reader, const dn_rma_word *word, int region) {
+    bool granted = word->verb == DN_RMA_GRANT;
+    if (granted && dn_rma_is_remote(reader) && !reader->conduit) {
+        dn_locator windows;
+        if (dn_locator_parse(&windows, word->windows.text))
+            return DANAUS_EPROTOCOL;
+        /* They are wherever their owner is. */
+        windows.host = reader->owner.host;
+        reader->conduit = dn_conduit_new(&windows);
+    }
+    request *asked = find(reader, word->key);
+    if (asked && !asked->answer)
+        *asked = (request){word->key, granted ? DN_RMA_GRANT : DN_RMA_REFUSE, word->size, region,
+                           word->window};
     else if (region >= 0)
         close(region);
     return DANAUS_OK;
 }
 
-static danaus_status shm_open_region(dn_rma_reader *base, uint64_t key, uint64_t deadline_ns,
-                                     size_t *size) {
-    danaus_status status = shm_request(base, key);
-    const request *asked = find(shm_of(base), key);
-    while (!status && !asked->answered)
-        status = take_answer(shm_of(base), deadline_ns);
+static danaus_status take_answer(dn_rma_reader *reader, uint64_t deadline_ns) {
+    dn_rma_word word;
+    int region;
+    int result = dn_rma_hear(&reader->talk, &word, &region);
+    if (result)
+        return result < 0 ? lost() : note_answer(reader, &word, region);
+    struct pollfd watched = {.fd = dn_rma_talk_fd(&reader->talk), .events = POLLIN};
+    if (poll(&watched, 1, dn_poll_timeout_ms(deadline_ns)) == 0)
+        return dn_fail(DANAUS_ETIMEDOUT, "the owner has not published that region");
+    return DANAUS_OK;
+}
+
+danaus_status dn_rma_open(dn_rma_reader *reader, uint64_t key, uint64_t deadline_ns, size_t *size) {
+    danaus_status status = dn_rma_request(reader, key);
+    if (!status)
+        status = await_connection(reader, deadline_ns);
+    const request *asked = find(reader, key);
+    while (!status && !asked->answer)
+        status = take_answer(reader, deadline_ns);
     if (status)
         return status;
-    if (asked->region < 0)
+    if (asked->answer != DN_RMA_GRANT)
         return dn_fail(DANAUS_ENOTFOUND, "the owner has moved past region %" PRIu64, key);
     *size = asked->size;
     return DANAUS_OK;
 }
 
-static danaus_status shm_read(dn_rma_reader *base, uint64_t key, size_t offset, void *into,
-                              size_t size) {
-    shm_reader *reader = shm_of(base);
-    const request *asked = find(reader, key);
-    if (!asked || asked->region < 0)
-        return dn_fail(DANAUS_ENOTFOUND, "region %" PRIu64 " is not open", key);
-    if (offset > asked->size || size > asked->size - offset)
-        return dn_fail(DANAUS_ERANGE, "%zu bytes at %zu are outside a region of %zu", size, offset,
-                       asked->size);
-    /* The descriptor would outlive the owner, but access ends with the connection, as it does on
-     * every other transport. */
-    struct pollfd watched = {.fd = reader->socket, .events = POLLRDHUP};
-    if (poll(&watched, 1, 0) > 0)
-        return lost();
+static danaus_status read_locally(const request *from, size_t offset, void *into, size_t size) {
     for (size_t done = 0; done < size;) {
         ssize_t got = TEMP_FAILURE_RETRY(
-            pread(asked->region, (char *)into + done, size - done, (off_t)(offset + done)));
+            pread(from->region, (char *)into + done, size - done, (off_t)(offset + done)));
         if (got <= 0)
-            return dn_fail_errno("cannot read region %" PRIu64, key);
+            return dn_fail_errno("cannot read region %" PRIu64, from->key);
         done += (size_t)got;
     }
     return DANAUS_OK;
 }
 
-static const dn_rma_transport shm_transport = {
-    .name = DN_RMA_SHM,
-    .connect = shm_connect,
-    .close = shm_close,
-    .pin = shm_pin,
-    .request = shm_request,
-    .open = shm_open_region,
-    .read = shm_read,
-};
+static danaus_status read_remotely(dn_rma_reader *reader, const dn_move *move, int abort_fd) {
+    dn_limits limits = {DANAUS_FOREVER, reader->silence_ns, abort_fd};
+    danaus_status status = dn_conduit_move(reader->conduit, move, limits, &reader->path);
+    if (status == DANAUS_ETIMEDOUT) {
+        /* Or each later parcel would wait as long for it. */
+        dn_stream_break(reader->talk.channel.stream);
+        return dn_fail(DANAUS_EPEER, "%s is silent: %s", reader->owner.tcp.text,
+                       danaus_last_error());
+    }
+    return status == DANAUS_ECLOSED ? lost() : status;
+}
 
-danaus_status dn_rma_connect(const char *address, dn_rma_reader **reader) {
-    size_t length = strlen(shm_transport.name);
-    if (strncmp(address, shm_transport.name, length) != 0 || address[length] != ':')
-        return dn_fail(DANAUS_EINVAL, "no transport reaches %s", address);
-    return shm_transport.connect(address + length + 1, reader);
+danaus_status dn_rma_read(dn_rma_reader *reader, uint64_t key, size_t offset, void *into,
+                          size_t size, int abort_fd) {
+    const request *asked = find(reader, key);
+    if (!asked || asked->answer != DN_RMA_GRANT)
+        return dn_fail(DANAUS_ENOTFOUND, "region %" PRIu64 " is not open", key);
+    if (offset > asked->size || size > asked->size - offset)
+        return dn_fail(DANAUS_ERANGE, "%zu bytes at %zu are outside a region of %zu", size, offset,
+                       asked->size);
+    /* A descriptor or a window may last longer, but access ends with the connection. */
+    if (dn_limits_check(DN_NO_LIMITS, dn_rma_talk_fd(&reader->talk)))
+        return lost();
+    if (!dn_rma_is_remote(reader) || !size)
+        return read_locally(asked, offset, into, size);
+    dn_move move = {.window = asked->window,
+                    .data = into,
+                    .size = size,
+                    .offset = offset,
+                    .end = offset + size,
+                    .paths = DN_ALL_PATHS};
+    return read_remotely(reader, &move, abort_fd);
 }

@@ -1,4 +1,4 @@
-/* One-sided reads of another process's memory.
+/* One-sided reads of another process's memory, on this host or another.
  *
  * An owner publishes regions under rising keys, and never waits for a reader. A reader may ask for
  * a key ahead of time: the owner sees that it is wanted, and the answer comes once the region is
@@ -35,6 +35,7 @@ danaus_status dn_rma_owner_start(dn_rma_owner **owner);
 /* Drops every reader and region, and wakes dn_rma_await_request. May be repeated. */
 void dn_rma_owner_stop(dn_rma_owner *owner);
 void dn_rma_owner_free(dn_rma_owner *owner);
+/* It has every way to reach the owner. */
 const char *dn_rma_owner_address(const dn_rma_owner *owner);
 
 /* Seals the region and takes it, also on failure. A key is published once. */
@@ -56,26 +57,24 @@ danaus_status dn_rma_await_request(dn_rma_owner *owner, uint64_t *seen);
  * once the owner is dead or has dropped this reader. */
 typedef struct dn_rma_reader dn_rma_reader;
 
-typedef struct dn_rma_transport {
-    /* Its addresses are "NAME:...". */
-    const char *name;
-    danaus_status (*connect)(const char *where, dn_rma_reader **reader);
-    void (*close)(dn_rma_reader *reader);
-    /* Lets go of the keys below `key`, and has the owner keep all the others. Pins only rise. */
-    danaus_status (*pin)(dn_rma_reader *reader, uint64_t key);
-    /* Asks for a region, without waiting. Asking again does nothing. */
-    danaus_status (*request)(dn_rma_reader *reader, uint64_t key);
-    /* Asks for a region and waits for it. DANAUS_ENOTFOUND if the owner has advanced past it. */
-    danaus_status (*open)(dn_rma_reader *reader, uint64_t key, uint64_t deadline_ns, size_t *size);
-    /* Reads from an open region. A range outside it is DANAUS_ERANGE, and touches no memory. */
-    danaus_status (*read)(dn_rma_reader *reader, uint64_t key, size_t offset, void *into,
-                          size_t size);
-} dn_rma_transport;
+/* Does not wait: an owner on another host that is out of reach shows in later calls. So does one
+ * that is silent for `silence_ns` while it is dialled or read. */
+danaus_status dn_rma_connect(const char *address, uint64_t silence_ns, dn_rma_reader **reader);
+void dn_rma_close(dn_rma_reader *reader);
+/* Whether each read costs a round trip. */
+bool dn_rma_is_remote(const dn_rma_reader *reader);
+/* What the latest read went over: "shm", "tcp" or "ibverbs". */
+const char *dn_rma_transport(const dn_rma_reader *reader);
 
-struct dn_rma_reader {
-    const dn_rma_transport *transport;
-};
-
-danaus_status dn_rma_connect(const char *address, dn_rma_reader **reader);
+/* Lets go of the keys below `key`, and has the owner keep all the others. Pins only rise. */
+danaus_status dn_rma_pin(dn_rma_reader *reader, uint64_t key);
+/* Asks for a region, without waiting. Asking again does nothing. */
+danaus_status dn_rma_request(dn_rma_reader *reader, uint64_t key);
+/* Asks for a region and waits for it. DANAUS_ENOTFOUND if the owner has advanced past it. */
+danaus_status dn_rma_open(dn_rma_reader *reader, uint64_t key, uint64_t deadline_ns, size_t *size);
+/* Reads from an open region. A range outside it is DANAUS_ERANGE, and touches no memory. A wait
+ * ends with DANAUS_EABORTED when `abort_fd` is readable, unless that is -1. */
+danaus_status dn_rma_read(dn_rma_reader *reader, uint64_t key, size_t offset, void *into,
+                          size_t size, int abort_fd);
 
 #endif /* DN_RMA_RMA_H */

@@ -6,6 +6,7 @@
 #include "heal/fetch.h"
 
 #define CHECK_EVERY_NS (10 * DN_MILLISECOND)
+#define SILENCE_NS (15 * DN_SECOND)
 
 typedef struct source {
     PyObject base;
@@ -14,14 +15,16 @@ typedef struct source {
 } source;
 
 static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"address", NULL};
+    static char *names[] = {"address", "silence", NULL};
     const char *address;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "s:Source", names, &address))
+    uint64_t silence_ns = SILENCE_NS;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "s|O&:Source", names, &address,
+                                     dn_convert_timeout, &silence_ns))
         return NULL;
     source *self = (source *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
-    danaus_status status = dn_rma_connect(address, &self->reader);
+    danaus_status status = dn_rma_connect(address, silence_ns, &self->reader);
     if (status) {
         Py_DECREF(&self->base);
         return dn_raise(status);
@@ -31,7 +34,7 @@ static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void disconnect(source *self) {
     if (self->reader)
-        self->reader->transport->close(self->reader);
+        dn_rma_close(self->reader);
     self->reader = NULL;
 }
 
@@ -56,7 +59,7 @@ static dn_rma_reader *idle_reader(PyObject *object) {
 
 static PyObject *source_transport(PyObject *self, void *Py_UNUSED(closure)) {
     const dn_rma_reader *reader = idle_reader(self);
-    return reader ? PyUnicode_FromString(reader->transport->name) : NULL;
+    return reader ? PyUnicode_FromString(dn_rma_transport(reader)) : NULL;
 }
 
 static PyObject *tell(PyObject *self, PyObject *number, bool pin) {
@@ -64,7 +67,7 @@ static PyObject *tell(PyObject *self, PyObject *number, bool pin) {
     dn_rma_reader *reader = dn_convert_key(number, &key) ? idle_reader(self) : NULL;
     if (!reader)
         return NULL;
-    danaus_status status = (pin ? reader->transport->pin : reader->transport->request)(reader, key);
+    danaus_status status = (pin ? dn_rma_pin : dn_rma_request)(reader, key);
     return status ? dn_raise(status) : Py_NewRef(Py_None);
 }
 

@@ -1,18 +1,60 @@
 #include "bed.h"
 
 #include <dirent.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/memory.h"
+#include "rma/fabric.h"
+
+static const char *present;
+
+int run_on_each_transport(const struct CMUnitTest *tests, size_t count) {
+    bool real = getenv("TEST_FABRIC") && !strcmp(getenv("TEST_FABRIC"), "real");
+    char folder[] = "/tmp/danaus-heal-XXXXXX", key[sizeof folder + sizeof "/key"];
+    const char *names[] = {"shm", real ? "ibverbs" : "tcp"};
+    if (!mkdtemp(folder))
+        return 1;
+    snprintf(key, sizeof key, "%s/key", folder);
+    setenv("DANAUS_KEY_FILE", key, 1);
+    setenv("DANAUS_RDMA_DISABLE_IBVERBS", real ? "0" : "1", 1);
+    unsetenv("DANAUS_INTERFACE");
+    /* It keeps descriptors, which no test should take for a leak. */
+    dn_fabric_get();
+    int failures = 0;
+    for (size_t i = 0; i < DN_COUNT(names); i++) {
+        present = names[i];
+        failures += _cmocka_run_group_tests(present, tests, count, NULL, NULL);
+        setenv("DANAUS_INTERFACE", "127.0.0.1", 1);
+    }
+    unlink(key);
+    rmdir(folder);
+    return failures;
+}
+
+const char *transport(void) {
+    return present;
+}
+
+dn_locator_text address_of(const dn_rma_owner *owner) {
+    dn_locator locator;
+    assert_int_equal(dn_locator_parse(&locator, dn_rma_owner_address(owner)), DANAUS_OK);
+    locator.host += strcmp(present, "shm") != 0;
+    return dn_locator_format(&locator);
+}
 
 pair pair_start(void) {
     pair both;
     assert_int_equal(dn_rma_owner_start(&both.owner), DANAUS_OK);
-    assert_int_equal(dn_rma_connect(dn_rma_owner_address(both.owner), &both.reader), DANAUS_OK);
+    assert_int_equal(dn_rma_connect(address_of(both.owner).text, 120 * DN_SECOND, &both.reader),
+                     DANAUS_OK);
     return both;
 }
 
 void pair_free(pair both) {
-    both.reader->transport->close(both.reader);
+    dn_rma_close(both.reader);
     dn_rma_owner_free(both.owner);
 }
 

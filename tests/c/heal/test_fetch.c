@@ -86,6 +86,28 @@ static void every_donor_sends_a_share(void **state) {
     finish(all, 0);
     for (size_t i = 0; i < DONORS; i++)
         assert_true(dn_fetch_bytes_from(all->fetch, i) > 0);
+    assert_string_equal(dn_rma_transport(all->readers[0]), transport());
+}
+
+static void many_small_parts_land_each_in_its_place(void **state) {
+    bed *all = *state;
+    enum { MANY = 1500, STRIDE = 1000 };
+    dn_part from[MANY], into[MANY];
+    for (size_t i = 0; i < MANY; i++) {
+        from[i] = (dn_part){all->sent + (MANY - 1 - i) * STRIDE, i % STRIDE};
+        into[i] = (dn_part){all->got + (MANY - 1 - i) * STRIDE, i % STRIDE};
+        memset((char *)from[i].data + from[i].size, 0, STRIDE - from[i].size);
+    }
+    for (size_t i = 0; i < DONORS; i++) {
+        dn_rma_region region;
+        assert_int_equal(dn_parcel_pack(from, MANY, &region), DANAUS_OK);
+        publish(all, i, region);
+    }
+    open_fetch(all);
+    dn_rma_owner_stop(all->donors[1].owner);
+    assert_int_equal(dn_fetch_start(all->fetch, into, MANY, 0), DANAUS_OK);
+    assert_int_equal(dn_fetch_wait(all->fetch, patiently()), DANAUS_OK);
+    assert_true(memcmp(all->got, all->sent, MANY * STRIDE) == 0);
 }
 
 static void the_others_send_the_chunks_of_a_donor_that_dies(void **state) {
@@ -168,7 +190,7 @@ static void parts_of_other_sizes_are_refused(void **state) {
 
 static danaus_status read_manifest_of(pair donor, uint64_t key, const void *data, size_t size) {
     publish_bytes(donor.owner, key, data, size);
-    assert_int_equal(donor.reader->transport->pin(donor.reader, key), DANAUS_OK);
+    assert_int_equal(dn_rma_pin(donor.reader, key), DANAUS_OK);
     dn_rma_advance(donor.owner, key);
     dn_fetch *fetch;
     danaus_status status = dn_fetch_open(&fetch, &donor.reader, 1, key, patiently());
@@ -224,6 +246,7 @@ static void a_checksum_sees_any_one_or_two_flipped_bits(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         WITH_DONORS(every_donor_sends_a_share),
+        WITH_DONORS(many_small_parts_land_each_in_its_place),
         WITH_DONORS(the_others_send_the_chunks_of_a_donor_that_dies),
         WITH_DONORS(with_every_donor_dead_it_fails),
         WITH_DONORS(a_damaged_chunk_comes_again_from_another),
@@ -233,7 +256,9 @@ int main(void) {
         WITH_DONORS(a_slow_fetch_can_be_cancelled),
         WITH_DONORS(parts_of_other_sizes_are_refused),
         WITH_DONORS(every_damage_to_a_manifest_is_found),
-        cmocka_unit_test(a_checksum_sees_any_one_or_two_flipped_bits),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest alone[] = {
+        cmocka_unit_test(a_checksum_sees_any_one_or_two_flipped_bits)};
+    return cmocka_run_group_tests(alone, NULL, NULL) +
+           run_on_each_transport(tests, DN_COUNT(tests));
 }

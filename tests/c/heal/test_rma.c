@@ -6,12 +6,14 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/memory.h"
+#include "link/guard.h"
 #include "link/local.h"
-#include "rma/shm.h"
+#include "rma/words.h"
 
 static danaus_status open_region(dn_rma_reader *reader, uint64_t key) {
     size_t size;
-    return reader->transport->open(reader, key, patiently(), &size);
+    return dn_rma_open(reader, key, patiently(), &size);
 }
 
 static void await_descriptors(size_t count) {
@@ -23,7 +25,7 @@ static void a_request_waits_until_the_region_is_published(void **state) {
     (void)state;
     pair both = pair_start();
     size_t size;
-    assert_int_equal(both.reader->transport->open(both.reader, 5, 0, &size), DANAUS_ETIMEDOUT);
+    assert_int_equal(dn_rma_open(both.reader, 5, 0, &size), DANAUS_ETIMEDOUT);
     uint64_t seen = 0;
     assert_int_equal(dn_rma_await_request(both.owner, &seen), DANAUS_OK);
     assert_true(dn_rma_wanted(both.owner, 5));
@@ -31,10 +33,10 @@ static void a_request_waits_until_the_region_is_published(void **state) {
 
     publish_bytes(both.owner, 5, "abcdef", 6);
     assert_false(dn_rma_wanted(both.owner, 5));
-    assert_int_equal(both.reader->transport->open(both.reader, 5, patiently(), &size), DANAUS_OK);
+    assert_int_equal(dn_rma_open(both.reader, 5, patiently(), &size), DANAUS_OK);
     assert_int_equal(size, 6);
     char text[4] = "";
-    assert_int_equal(both.reader->transport->read(both.reader, 5, 2, text, 3), DANAUS_OK);
+    assert_int_equal(dn_rma_read(both.reader, 5, 2, text, 3, -1), DANAUS_OK);
     assert_string_equal(text, "cde");
     pair_free(both);
 }
@@ -42,13 +44,12 @@ static void a_request_waits_until_the_region_is_published(void **state) {
 static void a_read_outside_a_region_touches_nothing(void **state) {
     (void)state;
     pair both = pair_start();
-    const dn_rma_transport *by = both.reader->transport;
     publish_bytes(both.owner, 1, "abcdef", 6);
     char text[8] = "intact";
-    assert_int_equal(by->read(both.reader, 1, 0, text, 1), DANAUS_ENOTFOUND);
+    assert_int_equal(dn_rma_read(both.reader, 1, 0, text, 1, -1), DANAUS_ENOTFOUND);
     assert_int_equal(open_region(both.reader, 1), DANAUS_OK);
-    assert_int_equal(by->read(both.reader, 1, 4, text, 3), DANAUS_ERANGE);
-    assert_int_equal(by->read(both.reader, 1, SIZE_MAX, text, 2), DANAUS_ERANGE);
+    assert_int_equal(dn_rma_read(both.reader, 1, 4, text, 3, -1), DANAUS_ERANGE);
+    assert_int_equal(dn_rma_read(both.reader, 1, SIZE_MAX, text, 2, -1), DANAUS_ERANGE);
     assert_string_equal(text, "intact");
     pair_free(both);
 }
@@ -68,8 +69,8 @@ static void a_published_region_cannot_change(void **state) {
 static void only_a_pin_keeps_a_region_behind_its_owner(void **state) {
     (void)state;
     pair both = pair_start();
-    assert_int_equal(both.reader->transport->pin(both.reader, 2), DANAUS_OK);
-    assert_int_equal(both.reader->transport->request(both.reader, 3), DANAUS_OK);
+    assert_int_equal(dn_rma_pin(both.reader, 2), DANAUS_OK);
+    assert_int_equal(dn_rma_request(both.reader, 3), DANAUS_OK);
     uint64_t seen = 0;
     assert_int_equal(dn_rma_await_request(both.owner, &seen), DANAUS_OK);
     assert_int_equal(dn_rma_lowest_pin(both.owner), 2);
@@ -79,13 +80,13 @@ static void only_a_pin_keeps_a_region_behind_its_owner(void **state) {
     publish_bytes(both.owner, 2, "b", 1);
     dn_rma_advance(both.owner, 10);
     /* While there is a pin, it is the reader's next word that frees regions. */
-    assert_int_equal(both.reader->transport->pin(both.reader, 2), DANAUS_OK);
+    assert_int_equal(dn_rma_pin(both.reader, 2), DANAUS_OK);
     await_descriptors(idle + 1);
     assert_int_equal(open_region(both.reader, 1), DANAUS_ENOTFOUND);
     assert_int_equal(open_region(both.reader, 2), DANAUS_OK);
     assert_int_equal(open_region(both.reader, 3), DANAUS_ENOTFOUND);
 
-    assert_int_equal(both.reader->transport->pin(both.reader, 3), DANAUS_OK);
+    assert_int_equal(dn_rma_pin(both.reader, 3), DANAUS_OK);
     await_descriptors(idle);
     pair_free(both);
 }
@@ -94,14 +95,14 @@ static void a_dropped_reader_loses_even_what_it_has_open(void **state) {
     (void)state;
     pair both = pair_start();
     publish_bytes(both.owner, 4, "a", 1);
-    assert_int_equal(both.reader->transport->pin(both.reader, 4), DANAUS_OK);
+    assert_int_equal(dn_rma_pin(both.reader, 4), DANAUS_OK);
     assert_int_equal(open_region(both.reader, 4), DANAUS_OK);
     char byte;
     dn_rma_drop_readers(both.owner, 3);
-    assert_int_equal(both.reader->transport->read(both.reader, 4, 0, &byte, 1), DANAUS_OK);
+    assert_int_equal(dn_rma_read(both.reader, 4, 0, &byte, 1, -1), DANAUS_OK);
     dn_rma_drop_readers(both.owner, 4);
-    assert_int_equal(both.reader->transport->read(both.reader, 4, 0, &byte, 1), DANAUS_EPEER);
     assert_int_equal(open_region(both.reader, 5), DANAUS_EPEER);
+    assert_int_equal(dn_rma_read(both.reader, 4, 0, &byte, 1, -1), DANAUS_EPEER);
     assert_true(dn_rma_lowest_pin(both.owner) == DN_RMA_NO_PIN);
     pair_free(both);
 }
@@ -111,13 +112,18 @@ static void a_stopped_owner_fails_every_wait_and_leaves_nothing(void **state) {
     size_t before = open_descriptors();
     pair both = pair_start();
     publish_bytes(both.owner, 1, "a", 1);
-    assert_int_equal(both.reader->transport->request(both.reader, 2), DANAUS_OK);
+    assert_int_equal(dn_rma_request(both.reader, 2), DANAUS_OK);
     dn_rma_owner_stop(both.owner);
     uint64_t seen = 0;
     assert_int_equal(dn_rma_await_request(both.owner, &seen), DANAUS_ECLOSED);
     assert_int_equal(open_region(both.reader, 2), DANAUS_EPEER);
     dn_rma_reader *late;
-    assert_int_equal(dn_rma_connect(dn_rma_owner_address(both.owner), &late), DANAUS_EPEER);
+    danaus_status status = dn_rma_connect(address_of(both.owner).text, DANAUS_FOREVER, &late);
+    if (!status) {
+        status = open_region(late, 1);
+        dn_rma_close(late);
+    }
+    assert_int_equal(status, DANAUS_EPEER);
     pair_free(both);
     assert_int_equal(open_descriptors(), before);
 }
@@ -125,30 +131,33 @@ static void a_stopped_owner_fails_every_wait_and_leaves_nothing(void **state) {
 static void requests_are_bounded_and_bad_addresses_refused(void **state) {
     (void)state;
     pair both = pair_start();
-    const dn_rma_transport *by = both.reader->transport;
     for (uint64_t key = 0; key < DN_RMA_MAX_REQUESTS; key++)
-        assert_int_equal(by->request(both.reader, key), DANAUS_OK);
-    assert_int_equal(by->request(both.reader, 100), DANAUS_EFULL);
-    assert_int_equal(by->pin(both.reader, 1), DANAUS_OK);
+        assert_int_equal(dn_rma_request(both.reader, key), DANAUS_OK);
+    assert_int_equal(dn_rma_request(both.reader, 100), DANAUS_EFULL);
+    assert_int_equal(dn_rma_pin(both.reader, 1), DANAUS_OK);
     publish_bytes(both.owner, 100, "a", 1);
     assert_int_equal(open_region(both.reader, 100), DANAUS_OK);
     dn_rma_reader *other;
-    assert_int_equal(dn_rma_connect("pigeon:loft", &other), DANAUS_EINVAL);
+    assert_int_equal(dn_rma_connect("pigeon:loft", DANAUS_FOREVER, &other), DANAUS_EINVAL);
+    dn_locator_text newer = address_of(both.owner);
+    newer.text[strlen("rma")]++;
+    assert_int_equal(dn_rma_connect(newer.text, DANAUS_FOREVER, &other), DANAUS_EINVAL);
     pair_free(both);
 }
 
-static void a_reader_of_another_version_is_hung_up_on(void **state) {
+static void a_reader_that_talks_nonsense_is_hung_up_on(void **state) {
     (void)state;
     pair both = pair_start();
     int stranger;
-    const char *name = strchr(dn_rma_owner_address(both.owner), ':') + 1;
-    assert_int_equal(dn_local_connect(name, SOCK_SEQPACKET, &stranger), DANAUS_OK);
-    dn_rma_message message = {DN_RMA_SHM_VERSION + 1, DN_RMA_REQUEST, 1};
+    dn_locator owner;
+    assert_int_equal(dn_locator_parse(&owner, dn_rma_owner_address(both.owner)), DANAUS_OK);
+    assert_int_equal(dn_door_knock(&owner, SOCK_SEQPACKET, &stranger), DANAUS_OK);
+    dn_rma_word message = {.verb = DN_RMA_REFUSE, .key = 1};
     publish_bytes(both.owner, 1, "a", 1);
     assert_int_equal(dn_local_send(stranger, &message, sizeof message, NULL, 0), sizeof message);
     poll(&(struct pollfd){.fd = stranger, .events = POLLIN}, 1, dn_poll_timeout_ms(patiently()));
     assert_int_equal(read(stranger, &message, sizeof message), 0);
-    close(stranger);
+    dn_guard_close(stranger);
     assert_int_equal(open_region(both.reader, 1), DANAUS_OK);
     pair_free(both);
 }
@@ -162,7 +171,7 @@ int main(void) {
         cmocka_unit_test(a_dropped_reader_loses_even_what_it_has_open),
         cmocka_unit_test(a_stopped_owner_fails_every_wait_and_leaves_nothing),
         cmocka_unit_test(requests_are_bounded_and_bad_addresses_refused),
-        cmocka_unit_test(a_reader_of_another_version_is_hung_up_on),
+        cmocka_unit_test(a_reader_that_talks_nonsense_is_hung_up_on),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return run_on_each_transport(tests, DN_COUNT(tests));
 }

@@ -1,4 +1,4 @@
-"""Checkpoints that receivers pull. Despite the name, they travel through shared memory."""
+"""Checkpoints that receivers pull. Despite the name, they travel as healed state does."""
 
 import time
 from contextlib import closing
@@ -13,7 +13,7 @@ _OFFERS = 1024
 
 
 class HTTPTransport(CheckpointTransport[T]):
-    """Serves a checksummed copy of the state to this user's processes on this host.
+    """Serves a checksummed copy of the state to the job's processes.
 
     A receiver that comes early waits. Transfers are always chunked, whatever `num_chunks` is.
     """
