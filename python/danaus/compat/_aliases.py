@@ -16,7 +16,6 @@ PACKAGES = {"monarch": "danaus", "torchft": "danaus.ft"}
 
 _NOT_OFFERED = {
     "monarch.job": "monarch.job: neither schedulers' jobs nor SQL telemetry",
-    "monarch.rdma": "monarch.rdma: send buffers in messages",
 }
 
 # Programs reach into these for names that Monarch does not export, such as SupervisionError.
