@@ -139,13 +139,13 @@ static danaus_status check(dn_conduit *conduit, const dn_move *move, dn_limits l
 /* The owner is not held up by a read, so the bytes count only if the window outlived it. */
 static danaus_status read_directly(dn_conduit *conduit, const dn_move *move, const dn_place *place,
                                    dn_limits limits) {
-    dn_tap tap;
-    danaus_status status = dn_tap_open(&tap, conduit->line.pid, place, move->data);
+    dn_peek peek;
+    danaus_status status = dn_peek_open(&peek, conduit->line.pid, place, move->data);
     for (size_t done = 0; !status && done < move->size; done += DN_SLICE_BYTES)
         if (!(status = dn_limits_check(limits, conduit->line.fd)))
-            status = dn_tap_read(&tap, done, (char *)move->data + done,
-                                 DN_MIN(move->size - done, (size_t)DN_SLICE_BYTES));
-    dn_tap_close(&tap);
+            status = dn_peek_read(&peek, done, (char *)move->data + done,
+                                  DN_MIN(move->size - done, (size_t)DN_SLICE_BYTES));
+    dn_peek_close(&peek);
     return status ? status : check(conduit, move, limits);
 }
 

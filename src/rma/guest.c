@@ -105,7 +105,7 @@ static danaus_status locate(visit *guest, dn_window *window) {
 
 static danaus_status pull(visit *guest) {
     dn_request *request = &guest->request;
-    dn_tap tap = {0};
+    dn_peek peek = {0};
     danaus_status status = DANAUS_OK;
     for (size_t done = 0, size; !status && (size = next_slice(request)); done += size) {
         dn_window *window;
@@ -113,12 +113,13 @@ static danaus_status pull(visit *guest) {
         if ((status = dn_limits_check(DN_NO_LIMITS, guest->line->fd)) ||
             (status = dn_window_hold(guest->windows, request, &window)))
             break;
-        if (done || !(status = dn_tap_open(&tap, guest->line->pid, &request->place, window->data)))
-            status = dn_tap_read(&tap, done, window->data + request->offset, size);
+        if (done ||
+            !(status = dn_peek_open(&peek, guest->line->pid, &request->place, window->data)))
+            status = dn_peek_read(&peek, done, window->data + request->offset, size);
         dn_window_release(guest->windows, window);
         step_over(request, size);
     }
-    dn_tap_close(&tap);
+    dn_peek_close(&peek);
     return status;
 }
 

@@ -5,8 +5,8 @@
 #ifndef DN_RMA_PROTOCOL_H
 #define DN_RMA_PROTOCOL_H
 
+#include "rma/peek.h"
 #include "rma/queue.h"
-#include "rma/tap.h"
 
 #define DN_WINDOWS_PURPOSE "server of memory"
 
