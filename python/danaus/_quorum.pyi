@@ -61,6 +61,10 @@ class Plan:
         """Optimizer steps in the coming commit: `steps_per_commit`, or what is left of the run."""
 
     @property
+    def step_seconds(self) -> float:
+        """The usual time between commits, or 0 before the first."""
+
+    @property
     def failures(self) -> int:
         """Attempts that a vote has rejected since the last commit."""
 
@@ -212,6 +216,7 @@ class Member:
         used: int | None = None,
         want: int | None = None,
         shrink_only: bool = False,
+        cut_off: int = 0,
     ) -> None:
         """Votes once for each epoch and commit; on an outdated plan it is ignored. Does not wait.
 
@@ -223,6 +228,7 @@ class Member:
         of this rank's shared state at `plan.commits`; a replica that differs from most is evicted.
         Only the first `used` of `plan.batches` commit (default: all); the rest stay, and are topped
         up to `want` (default: one commit's worth). `shrink_only` lets no joiner in this time.
+        `cut_off` has bit `i` set if a collective failed and `plan.members[i]` could not be reached.
         """
 
     def healed(self) -> None:
@@ -277,7 +283,7 @@ class Lighthouse:
         quorum      quorum_id, replicas
         commit      quorum_id, replicas, batches, tokens, loss (or None)
         evicted     replica, incarnation, reason: died, left, replaced, silent, hang, nan,
-                    diverged, given_up, refused or state_lost
+                    diverged, given_up, refused, state_lost or unreachable
         stalled     replica, incarnation, reason: silent or hang. It is not evicted, since no other
                     holder responds; kill it to go back to a checkpoint
         nonfinite   replica, incarnation, microbatch (or None). It is evicted once that microbatch

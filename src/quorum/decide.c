@@ -212,6 +212,9 @@ void dn_decide(dn_lighthouse *lighthouse) {
             shrink_only |= vote->shrink_only;
         }
     }
+    if (!ok && dn_mend_partition(lighthouse))
+        return;
+    lighthouse->mend_by_ns = 0;
     for (uint32_t rank = 0; rank < lighthouse->ranks && ok; rank++)
         ok = digests_agree(lighthouse, rank);
     if (ok)

@@ -69,6 +69,7 @@ static const struct {
     [DN_GIVEN_UP] = {"given_up", "its supervisor gave it up"},
     [DN_REFUSED] = {"refused", "its microbatches, steps a commit or exact mode do not fit the run"},
     [DN_STATE_LOST] = {"state_lost", "every holder of the state is gone"},
+    [DN_UNREACHABLE] = {"unreachable", "the network has cut it off from other replicas"},
 };
 
 const char *dn_reason_name(uint8_t reason) {

@@ -30,6 +30,7 @@ enum dn_reason {
     DN_GIVEN_UP,
     DN_REFUSED,
     DN_STATE_LOST,
+    DN_UNREACHABLE,
     DN_REASONS,
 };
 

@@ -63,6 +63,8 @@ void dn_code_vote(dn_codec *codec, dn_vote *vote) {
     code_count(codec, &vote->used);
     code_count(codec, &vote->want);
     dn_code_u64(codec, &vote->tokens);
+    if (!vote->ok)
+        dn_code_u64(codec, &vote->cut_off);
     dn_code_bool(codec, &vote->nonfinite);
     if (vote->nonfinite)
         dn_code_u64(codec, &vote->microbatch);
@@ -96,6 +98,7 @@ void dn_code_plan(dn_codec *codec, dn_plan *plan) {
     dn_code_u64(codec, &plan->commits);
     dn_code_u64(codec, &plan->step);
     dn_code_u64(codec, &plan->first_batch);
+    dn_code_u64(codec, &plan->commit_ns);
     dn_code_u32(codec, &plan->steps);
     dn_code_u32(codec, &plan->failures);
     dn_code_bool(codec, &plan->aborted);

@@ -81,6 +81,7 @@ typedef struct dn_vote {
     uint64_t tokens;
     uint64_t microbatch; /* or DN_NO_BATCH */
     uint64_t digest;
+    uint64_t cut_off; /* a bit for each member that it could not reach, in the order of slots */
     double loss;
 } dn_vote;
 
@@ -111,6 +112,7 @@ typedef struct dn_plan {
     uint64_t commits;
     uint64_t step;
     uint64_t first_batch;
+    uint64_t commit_ns; /* the usual time between commits, or 0 */
     uint32_t steps;
     uint32_t failures;
     bool aborted;

@@ -100,6 +100,7 @@ static dn_plan common_plan(const dn_lighthouse *lighthouse) {
     plan.first_batch = lighthouse->first_batch;
     plan.steps = steps;
     plan.failures = lighthouse->failures;
+    plan.commit_ns = lighthouse->step_ns * lighthouse->terms.steps_per_commit;
     plan.aborted = lighthouse->aborted;
     plan.paused = dn_paused(lighthouse);
     plan.last = lighthouse->stopping || lighthouse->step + steps >= lighthouse->options.total_steps;

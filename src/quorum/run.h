@@ -103,6 +103,7 @@ struct dn_lighthouse {
     uint64_t moved_ns; /* when a member last did anything but wait */
     uint64_t round_start_ns;
     bool round_disturbed;
+    uint64_t mend_by_ns; /* 0 unless the last attempt failed for a cut between members */
     bool offered;
     uint64_t first_offer_ns;
 
@@ -164,6 +165,10 @@ bool dn_paused(const dn_lighthouse *lighthouse);
 
 /* decide.c: the outcome of an attempt on which all have voted. */
 void dn_decide(dn_lighthouse *lighthouse);
+
+/* partition.c: returns whether members of a failed attempt could not reach each other. Then it is
+ * tried again, and no vote counts; if the cut lasts, without those on the worse side of it. */
+bool dn_mend_partition(dn_lighthouse *lighthouse);
 
 /* deal.c: who computes what. */
 uint32_t dn_coming_steps(const dn_lighthouse *lighthouse);

@@ -338,6 +338,7 @@ class Member:
                     used=used,
                     want=None if used is None else len(step.batches) - used + whole_commit,
                     shrink_only=shrink_only,
+                    cut_off=0 if ok else sum(1 << index for index in self._group.cut_off),
                 )
                 after = self._next_plan()
         except FencedError as error:

@@ -223,14 +223,14 @@ static int convert_count(PyObject *number, void *count) {
 
 static PyObject *member_vote(member_object *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"plan",   "ok",   "tokens", "loss",        "nonfinite", "microbatch",
-                            "digest", "used", "want",   "shrink_only", NULL};
+                            "digest", "used", "want",   "shrink_only", "cut_off",   NULL};
     dn_vote vote = {.microbatch = DN_NO_BATCH, .used = DN_DEFAULT_COUNT, .want = DN_DEFAULT_COUNT};
     int ok = 1, nonfinite = 0, shrink_only = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O&|p$O&O&pO&O&O&O&p:vote", names,
-                                     dn_convert_plan, &vote, &ok, dn_convert_u64, &vote.tokens,
-                                     convert_loss, &vote, &nonfinite, dn_convert_optional_u64,
-                                     &vote.microbatch, convert_digest, &vote, convert_count,
-                                     &vote.used, convert_count, &vote.want, &shrink_only))
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "O&|p$O&O&pO&O&O&O&pO&:vote", names, dn_convert_plan, &vote, &ok,
+            dn_convert_u64, &vote.tokens, convert_loss, &vote, &nonfinite, dn_convert_optional_u64,
+            &vote.microbatch, convert_digest, &vote, convert_count, &vote.used, convert_count,
+            &vote.want, &shrink_only, dn_convert_u64, &vote.cut_off))
         return NULL;
     vote.ok = ok;
     vote.nonfinite = nonfinite;

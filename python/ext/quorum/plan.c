@@ -11,12 +11,12 @@ static PyStructSequence_Field peer_fields[] = {
 enum { EPOCH_FIELD = 2, COMMITS_FIELD = 3 };
 
 static PyStructSequence_Field plan_fields[] = {
-    {"serial", NULL},  {"quorum_id", NULL}, {"epoch", NULL},    {"commits", NULL},
-    {"step", NULL},    {"steps", NULL},     {"failures", NULL}, {"members", NULL},
-    {"joiners", NULL}, {"me", NULL},        {"index", NULL},    {"founding", NULL},
-    {"batches", NULL}, {"deal", NULL},      {"position", NULL}, {"first_batch", NULL},
-    {"paused", NULL},  {"last", NULL},      {"finished", NULL}, {"poisoned", NULL},
-    {NULL, NULL},
+    {"serial", NULL},       {"quorum_id", NULL}, {"epoch", NULL},    {"commits", NULL},
+    {"step", NULL},         {"steps", NULL},     {"failures", NULL}, {"members", NULL},
+    {"joiners", NULL},      {"me", NULL},        {"index", NULL},    {"founding", NULL},
+    {"batches", NULL},      {"deal", NULL},      {"position", NULL}, {"first_batch", NULL},
+    {"paused", NULL},       {"last", NULL},      {"finished", NULL}, {"poisoned", NULL},
+    {"step_seconds", NULL}, {NULL, NULL},
 };
 
 static PyTypeObject *peer_type, *plan_type;
@@ -112,14 +112,15 @@ PyObject *dn_roster_to_python(const dn_plan_copy *copy) {
 PyObject *dn_plan_to_python(const dn_plan_copy *copy, PyObject *roster) {
     const dn_plan *plan = &copy->plan;
     PyObject *fields = Py_BuildValue(
-        "KKKKKIIOOOONNKNKNNzN", copy->serial, plan->quorum_id, plan->epoch, plan->commits,
+        "KKKKKIIOOOONNKNKNNzNd", copy->serial, plan->quorum_id, plan->epoch, plan->commits,
         plan->step, plan->steps, plan->failures, PyTuple_GetItem(roster, 0),
         PyTuple_GetItem(roster, 1), PyTuple_GetItem(roster, 2), PyTuple_GetItem(roster, 3),
         PyBool_FromLong(copy->welcome.founding), tuple_of(dn_list_of(&plan->batches)), plan->deal,
         dn_bytes_of(&plan->position), plan->first_batch, PyBool_FromLong(plan->paused),
         PyBool_FromLong(plan->last), dn_ending_name(plan->ending),
         plan->ending == DN_POISONED ? PyLong_FromUnsignedLongLong(plan->poison)
-                                    : Py_NewRef(Py_None));
+                                    : Py_NewRef(Py_None),
+        (double)plan->commit_ns / 1e9);
     return record_of(plan_type, fields);
 }
 

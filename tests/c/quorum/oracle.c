@@ -133,6 +133,8 @@ static void hear_evicted(world *w, const dn_event *event, life *evicted) {
     if (!evicted || evicted->key != key_of(event->slot, event->incarnation))
         return;
     evicted->evicted = true;
+    require(w, event->reason != DN_UNREACHABLE || evicted->was_cut_off, "Q1",
+            "a replica that all could reach was evicted as unreachable");
     if (event->reason != DN_NAN)
         return;
     require(w, evicted->was_nonfinite, "Q6", "a sound replica was evicted for a NaN");
@@ -154,6 +156,7 @@ static void hear_state_lost(world *w, const dn_event *event) {
     bool by_silence = event->reason == DN_SILENT || event->reason == DN_HANG;
     require(w, !by_silence || !w->options.replicas, "Q2", "silence was taken for death");
     require(w, event->reason != DN_NAN, "Q2", "a NaN cost the last holder");
+    require(w, event->reason != DN_UNREACHABLE, "Q2", "a partition cost the last holder");
     w->truth.founded = false;
     if (w->truth.ending == DN_DONE)
         w->truth.ending = DN_RUNNING;

@@ -37,6 +37,7 @@ char *simulate(uint64_t seed, tally *counts, FILE *trace);
 typedef struct stream {
     dn_buffer bytes;
     bool ended;
+    bool severed; /* by the network, so that the end says nothing of the process */
     uint64_t blocked_until_ns;
 } stream;
 
@@ -93,6 +94,7 @@ typedef struct life {
     bool stalled;
     bool killed;
     bool was_nonfinite;
+    bool was_cut_off;
     uint64_t named_batch;
     const dn_buffer *checkpoint;
     process ranks[MAX_RANKS];
@@ -139,6 +141,8 @@ typedef struct world {
     uint64_t epoch;   /* before the flush in progress */
     int outputs_left; /* before it crashes, or -1 */
     dn_buffer state_file;
+    uint64_t island; /* a bit for each seat that cannot reach the others */
+    uint64_t island_until_ns;
 
     life *lives[MAX_LIVES];
     size_t life_count;

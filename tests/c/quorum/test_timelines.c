@@ -78,14 +78,19 @@ static void pass_seconds(scene *s, unsigned seconds) {
     }
 }
 
-static void vote(scene *s, size_t who, bool ok) {
+static void cast(scene *s, size_t who, bool ok, uint64_t cut_off) {
     dn_member *member = &s->seats[who].member;
     dn_member_vote(member, &(dn_vote){.epoch = member->plan.epoch,
                                       .commits = member->plan.commits,
                                       .ok = ok,
+                                      .cut_off = cut_off,
                                       .used = DN_DEFAULT_COUNT,
                                       .want = DN_DEFAULT_COUNT});
     exchange(s);
+}
+
+static void vote(scene *s, size_t who, bool ok) {
+    cast(s, who, ok, 0);
 }
 
 static void take_steps(scene *s, unsigned steps, unsigned seconds_each) {
@@ -108,14 +113,14 @@ static unsigned fenced(const scene *s) {
     return seats;
 }
 
-static scene *open_scene(uint32_t replicas, uint32_t ranks) {
+static scene *open_scene_of(uint32_t replicas, uint32_t ranks, dn_entry entry) {
     scene *s = dn_alloc(1, sizeof *s);
     s->options = (dn_lighthouse_options){.replicas = replicas,
                                          .total_steps = UINT64_MAX,
                                          .join_timeout_ns = DANAUS_FOREVER,
                                          .heartbeat_timeout_ns = 5 * DN_SECOND};
     s->lighthouse = dn_lighthouse_new(&s->options, 1);
-    dn_entry entry = {.terms = {.microbatches = 1, .steps_per_commit = 1}};
+    entry.terms = (dn_terms){.microbatches = 1, .steps_per_commit = 1};
     dn_position_write(&(dn_position){0}, &entry.position);
     for (uint32_t i = 0; i < replicas * ranks; i++) {
         dn_member *member = &s->seats[s->count++].member;
@@ -130,6 +135,10 @@ static scene *open_scene(uint32_t replicas, uint32_t ranks) {
     dn_buffer_free(&entry.position);
     exchange(s);
     return s;
+}
+
+static scene *open_scene(uint32_t replicas, uint32_t ranks) {
+    return open_scene_of(replicas, ranks, (dn_entry){0});
 }
 
 static void close_scene(scene *s) {
@@ -211,6 +220,63 @@ static void silence_evicts_only_while_another_holder_answers(void **state) {
     assert_int_equal(fenced(s), 0);
     pass_seconds(s, 6);
     assert_int_equal(fenced(s), 2);
+    close_scene(s);
+}
+
+static void fail_attempt(scene *s, const uint64_t *cut_off) {
+    for (size_t i = 0; i < s->count; i++)
+        cast(s, i, false, cut_off[i]);
+}
+
+static void a_lasting_cut_leaves_the_most_that_reach_each_other(void **state) {
+    (void)state;
+    static const struct {
+        uint64_t cut_off[MAX_SEATS];
+        unsigned evicted;
+    } cases[] = {
+        {{4 | 8, 4 | 8, 1 | 2, 1 | 2}, 4 | 8},
+        {{2 | 4 | 8, 1, 1, 1}, 1},
+        {{2 | 4 | 8, 0, 0, 0}, 1}, /* only the one that is cut off has noticed */
+        {{0, 4, 0, 0}, 4},
+        {{UINT64_MAX, UINT64_MAX, UINT64_MAX, UINT64_MAX}, 2 | 4 | 8},
+    };
+    for (size_t i = 0; i < DN_COUNT(cases); i++) {
+        scene *s = open_scene(4, 1);
+        for (int second = 0; second < 2; second++) {
+            fail_attempt(s, cases[i].cut_off);
+            pass_seconds(s, 1);
+        }
+        assert_int_equal(fenced(s), 0);
+        assert_int_equal(s->seats[0].member.plan.epoch, 3);
+        assert_int_equal(s->seats[0].member.plan.failures, 0);
+        fail_attempt(s, cases[i].cut_off);
+        assert_int_equal(fenced(s), cases[i].evicted);
+        take_steps(s, 1, 0);
+        assert_int_equal(s->events[DN_EVENT_COMMIT], 1);
+        close_scene(s);
+    }
+}
+
+static void cuts_that_mend_evict_nobody(void **state) {
+    (void)state;
+    scene *s = open_scene(2, 2);
+    for (int time = 0; time < 3; time++) {
+        fail_attempt(s, (uint64_t[MAX_SEATS]){0, 2});
+        take_steps(s, 1, 3);
+    }
+    assert_int_equal(fenced(s), 0);
+    close_scene(s);
+}
+
+static void a_cut_never_costs_the_last_holder(void **state) {
+    (void)state;
+    scene *s = open_scene_of(4, 1, (dn_entry){.init_sync = true});
+    for (int attempt = 0; attempt < 2; attempt++) {
+        fail_attempt(s, (uint64_t[MAX_SEATS]){2 | 4 | 8, 1, 1, 1});
+        pass_seconds(s, 3);
+    }
+    assert_int_equal(fenced(s), 2 | 4 | 8);
+    assert_int_equal(s->events[DN_EVENT_STATE_LOST], 0);
     close_scene(s);
 }
 
@@ -303,6 +369,9 @@ int main(void) {
         cmocka_unit_test(a_rank_held_up_by_its_waiting_sibling_is_not_the_culprit),
         cmocka_unit_test(when_all_wait_an_abort_finds_who_is_stuck),
         cmocka_unit_test(silence_evicts_only_while_another_holder_answers),
+        cmocka_unit_test(a_lasting_cut_leaves_the_most_that_reach_each_other),
+        cmocka_unit_test(cuts_that_mend_evict_nobody),
+        cmocka_unit_test(a_cut_never_costs_the_last_holder),
         cmocka_unit_test(a_lighthouse_with_an_old_state_file_is_not_followed),
         cmocka_unit_test(an_evicted_rank_cannot_follow_its_sibling_to_a_new_slot),
         cmocka_unit_test(a_member_of_another_version_is_told_so),

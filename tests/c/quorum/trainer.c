@@ -142,6 +142,23 @@ static void compute(world *w, process *p) {
     dn_member_progress(&p->member, DN_WAITING);
 }
 
+static uint64_t find_cut_off(const world *w, const process *p) {
+    uint64_t members = 0, bit = 1;
+    for (uint32_t slot = 0; w->now_ns < w->island_until_ns && slot < p->member.roster.count;
+         slot++) {
+        const dn_peer *line = &p->member.roster.peers[slot];
+        if (!line->incarnation || !line->inside)
+            continue;
+        life *peer = life_of(w, slot, line->incarnation);
+        if (peer && (w->island >> peer->seat ^ w->island >> p->life->seat) & 1) {
+            members |= bit;
+            peer->was_cut_off = p->life->was_cut_off = true;
+        }
+        bit <<= 1;
+    }
+    return members;
+}
+
 static void vote(world *w, process *p, bool ok) {
     dn_vote vote = {
         .epoch = p->plan.epoch,
@@ -149,6 +166,7 @@ static void vote(world *w, process *p, bool ok) {
         .ok = ok,
         .nonfinite = p->own.nonfinite,
         .microbatch = p->bad_batch,
+        .cut_off = ok || one_in(w, 4) ? 0 : find_cut_off(w, p),
         .shrink_only = one_in(w, 8),
         .has_digest = true,
         .digest = p->weights,
@@ -167,7 +185,8 @@ static void vote(world *w, process *p, bool ok) {
 
 /* A peer's death is not always noticed here, and neither is a sum that is not finite. */
 static void reduce(world *w, process *p) {
-    if (p->member.live_epoch > p->plan.epoch || (!w->calm && one_in(w, 300))) {
+    if (p->member.live_epoch > p->plan.epoch || find_cut_off(w, p) ||
+        (!w->calm && one_in(w, 300))) {
         vote(w, p, false);
         return;
     }

@@ -54,7 +54,9 @@ static void send_to(void *context, dn_caller *caller, const dn_buffer *head,
 }
 
 static void hang_up_on(world *w, process *p) {
-    if (p->dialled)
+    if (p->dialled && p->up.severed)
+        dn_lighthouse_lose_touch(w->lighthouse, &p->caller);
+    else if (p->dialled)
         dn_lighthouse_disconnect(w->lighthouse, &p->caller);
     p->dialled = false;
     p->down.ended = true;
@@ -135,7 +137,7 @@ static void dial(world *w, process *p) {
     if (!w->lighthouse || p->dialled || w->now_ns < p->up.blocked_until_ns)
         return;
     p->dialled = true;
-    p->up.ended = p->down.ended = false;
+    p->up.ended = p->down.ended = p->up.severed = false;
     p->up.bytes.size = p->down.bytes.size = 0;
     dn_member_connect(&p->member);
 }
@@ -204,11 +206,23 @@ static void supervise(world *w, uint32_t seat) {
     start_life(w, seat);
 }
 
-enum fault { CRASH, PAUSE, PARTITION, RESET, DEADLOCK, NOT_FINITE, FLIP, LEAVE, LIGHTHOUSE, KINDS };
+enum fault {
+    CRASH,
+    PAUSE,
+    PARTITION,
+    RESET,
+    DEADLOCK,
+    NOT_FINITE,
+    FLIP,
+    LEAVE,
+    SPLIT,
+    LIGHTHOUSE,
+    KINDS
+};
 
 static void inject(world *w) {
-    static const char *const names[KINDS] = {"crash", "pause", "partition", "reset",     "deadlock",
-                                             "nan",   "flip",  "leave",     "lighthouse"};
+    static const char *const names[KINDS] = {"crash", "pause", "partition", "reset", "deadlock",
+                                             "nan",   "flip",  "leave",     "split", "lighthouse"};
     process *p = &w->seated[pick(w, w->seats)]->ranks[pick(w, w->ranks)];
     uint64_t until_ns = w->now_ns + pick(w, 3 * SILENCE_NS), kind = pick(w, KINDS + 2);
     kind = DN_MIN(kind, LIGHTHOUSE);
@@ -231,6 +245,11 @@ static void inject(world *w) {
     case RESET:
         p->up.bytes.size = p->down.bytes.size = 0;
         p->up.ended = p->down.ended = true;
+        p->up.severed = one_in(w, 2);
+        break;
+    case SPLIT:
+        w->island = pick(w, 1u << w->seats);
+        w->island_until_ns = until_ns;
         break;
     case DEADLOCK:
         if (p->has_contributed)

@@ -288,3 +288,10 @@ def test_a_replica_that_does_not_fit_the_run_is_refused(run):
     with pytest.raises(ValueError, match="do not fit the run"):
         other_terms.next_plan(PATIENCE)
     assert run.lighthouse.status()["quorum_id"] == 1
+
+
+def test_a_joiner_learns_the_usual_time_between_commits(run):
+    members = run.found(1)
+    assert members[0].latest().step_seconds == 0
+    run.commit(members)
+    assert 0 < run.connect(1).latest(PATIENCE).step_seconds < PATIENCE
