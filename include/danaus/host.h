@@ -43,6 +43,11 @@ typedef struct danaus_proc_options {
     const char *stderr_path;
     bool forward_output; /* lines are dropped until danaus_host_stream asks for them */
     uint32_t tail_lines; /* lines of stderr in the account of its end; the default is 20 */
+    /* The proc dies after so long in one of these states; by default never. A process is idle when
+     * neither it nor a descendant runs at all, and frozen when a signal has stopped it. */
+    uint64_t start_idle_ns;   /* it or its template is idle before danaus_proc_birth has returned */
+    uint64_t frozen_ns;       /* it is frozen */
+    uint64_t owner_frozen_ns; /* the process that spawned it is */
 } danaus_proc_options;
 
 typedef enum danaus_proc_event_kind {
@@ -82,6 +87,10 @@ DANAUS_API danaus_status danaus_host_spawn(danaus_host *host, const danaus_proc_
 /* Says that the proc is about to exit, and kills it if it has not after `grace_ns`: at once for
  * 0. Asking it to exit is the caller's business. Harmless when it has already ended. */
 DANAUS_API void danaus_host_stop(danaus_host *host, uint64_t id, uint64_t grace_ns);
+
+/* Kills a proc that was spawned through this handle, as a fault: `cause` is the text of its ENDED
+ * event, unless it was asked to stop. Harmless when it has already ended. */
+DANAUS_API void danaus_host_kill(danaus_host *host, uint64_t id, const char *cause);
 
 /* Turns on or off the sending of a forwarding proc's lines to the controller, as events.
  * It is sure to be in effect after the next danaus_host_flush. */

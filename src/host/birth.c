@@ -55,6 +55,7 @@ static void read_first_packet(void) {
         } else {
             if (record_birth(packet))
                 dn_refuse_to_start(control);
+            dn_packet_send_waiting(control, (dn_header){.kind = DN_ALIVE}, NULL, NULL, 0);
             dn_close_fds(packet->fds, DN_FD_LISTENER);
             close(control);
         }

@@ -32,6 +32,7 @@ typedef struct owned_proc {
     char *name;
     pid_t pid;
     bool stop_requested;
+    char *verdict; /* from danaus_host_kill */
 } owned_proc;
 
 struct danaus_host {
@@ -86,6 +87,7 @@ static void emit_unlocked(danaus_host *host, danaus_proc_event event) {
 
 static void forget(owned_proc *proc) {
     free(proc->name);
+    free(proc->verdict);
     free(proc);
 }
 
@@ -103,11 +105,13 @@ static void on_packet(danaus_host *host, const dn_packet *packet) {
         dn_map_remove(&host->procs, header->id);
         event.kind = DANAUS_PROC_ENDED;
         event.name = proc->name;
-        event.requested = header->value || proc->stop_requested;
+        event.requested = (header->value && !proc->verdict) || proc->stop_requested;
         event.signal = (int)dn_get_u32(&body);
         event.exit_status = (int)dn_get_u32(&body);
         event.text = dn_get_text(&body);
         event.tail = dn_get_text(&body);
+        if (proc->verdict && header->value)
+            event.text = proc->verdict;
         emit_unlocked(host, event);
         forget(proc);
     } else if (header->kind == DN_STDOUT || header->kind == DN_STDERR) {
@@ -243,8 +247,6 @@ void danaus_host_close(danaus_host *host) {
 }
 
 static danaus_status check_options(const danaus_proc_options *options) {
-    if (!options || options->size < sizeof *options)
-        return dn_fail(DANAUS_EINVAL, "the options' size is not sizeof(danaus_proc_options)");
     if (!options->id)
         return dn_fail(DANAUS_EINVAL, "a proc's id must not be zero");
     if (!options->argv || !options->argv[0])
@@ -288,6 +290,10 @@ static danaus_status request_proc(danaus_host *host, const danaus_proc_options *
 }
 
 danaus_status danaus_host_spawn(danaus_host *host, const danaus_proc_options *options) {
+    if (!options || options->size < offsetof(danaus_proc_options, start_idle_ns))
+        return dn_fail(DANAUS_EINVAL, "the options' size is not sizeof(danaus_proc_options)");
+    danaus_proc_options whole = {0};
+    options = memcpy(&whole, options, DN_MIN(options->size, sizeof whole));
     danaus_status status = check_options(options);
     if (status)
         return status;
@@ -317,6 +323,17 @@ void danaus_host_stop(danaus_host *host, uint64_t id, uint64_t grace_ns) {
     if (proc)
         proc->stop_requested = true;
     tell_agent(host, DN_STOP, id, grace_ns);
+    pthread_mutex_unlock(&host->lock);
+}
+
+void danaus_host_kill(danaus_host *host, uint64_t id, const char *cause) {
+    if (!lock_if_ours(host))
+        return;
+    owned_proc *proc = dn_map_get(&host->procs, id);
+    if (proc && !proc->verdict) {
+        proc->verdict = dn_strdup(cause);
+        tell_agent(host, DN_STOP, id, 0);
+    }
     pthread_mutex_unlock(&host->lock);
 }
 

@@ -13,6 +13,8 @@
 
 /* Holds the number of a started process's socket to the agent. */
 #define DN_CONTROL_VARIABLE "DANAUS_CONTROL_FD"
+/* Set below a worker, which alone acts on a scheduler's SIGTERM or SIGUSR1 to all processes. */
+#define DN_SHELTERED_VARIABLE "DANAUS_SHELTERED"
 
 enum {
     DN_HOST_MAGIC = 0x01484e44, /* "DNH", then the protocol's version */
@@ -47,6 +49,7 @@ typedef enum dn_packet_kind {
     DN_READY,   /* body: why it must not be forked, or nothing */
     DN_FORKED,  /* with a socket to the new process */
     DN_REFUSED, /* body: why it cannot go on */
+    DN_ALIVE,   /* from a proc that was not forked: it has read DN_BIRTH */
 } dn_packet_kind;
 
 /* The listener is there only when the proc has one. */

@@ -72,6 +72,9 @@ danaus_status dn_spec_write(const danaus_proc_options *options, int *fd) {
     dn_put_bytes(&out, &binding, sizeof binding);
     dn_put_u8(&out, options->forward_output);
     dn_put_u32(&out, options->tail_lines ? options->tail_lines : DEFAULT_TAIL_LINES);
+    dn_put_u64(&out, options->start_idle_ns);
+    dn_put_u64(&out, options->frozen_ns);
+    dn_put_u64(&out, options->owner_frozen_ns);
     /* So that the payload may be read in place, whatever its type. */
     while (out.size % _Alignof(max_align_t))
         dn_put_u8(&out, 0);
@@ -99,6 +102,9 @@ static bool parse(dn_spec *spec, size_t size) {
     dn_get_bytes(&in, &spec->binding, sizeof spec->binding);
     spec->forward_output = dn_get_u8(&in);
     spec->tail_lines = dn_get_u32(&in);
+    spec->start_idle_ns = dn_get_u64(&in);
+    spec->frozen_ns = dn_get_u64(&in);
+    spec->owner_frozen_ns = dn_get_u64(&in);
     dn_get_view(&in, (in.left - size) % _Alignof(max_align_t));
     spec->payload = in.data;
     spec->payload_size = in.left;

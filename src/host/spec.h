@@ -20,6 +20,9 @@ typedef struct dn_spec {
     dn_binding binding;
     bool forward_output;
     uint32_t tail_lines;
+    uint64_t start_idle_ns;
+    uint64_t frozen_ns;
+    uint64_t owner_frozen_ns;
     void *storage; /* what the pointers above point into */
 } dn_spec;
 

@@ -10,7 +10,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
-#include "host/agent/proc.h"
+#include "host/agent/template.h"
 
 /* What the end waits for at most: killed processes to be gone, then their output to be read. */
 static const uint64_t reaping_patience_ns = 5 * DN_SECOND;
@@ -67,6 +67,11 @@ static danaus_status watch_signals(void) {
         signal(handled[i], SIG_DFL);
         sigaddset(&set, handled[i]);
     }
+    if (getenv(DN_SHELTERED_VARIABLE)) {
+        signal(SIGTERM, SIG_IGN);
+        signal(SIGUSR1, SIG_IGN);
+        sigdelset(&set, SIGTERM);
+    }
     sigprocmask(SIG_SETMASK, &set, NULL);
     if ((signals.fd = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK)) < 0)
         return dn_fail_errno("cannot watch signals");
@@ -101,6 +106,15 @@ static void end_everything(void) {
         loop_turn(deadline_ns);
 }
 
+/* Returns when it is next due. */
+static uint64_t enforce_limits(void) {
+    uint64_t graces_ns = procs_enforce_graces();
+    uint64_t procs_ns = procs_keep_vigil();
+    uint64_t templates_ns = templates_keep_vigil();
+    uint64_t vigils_ns = DN_MIN(procs_ns, templates_ns);
+    return DN_MIN(graces_ns, vigils_ns);
+}
+
 int main(int argc, char **argv) {
     if (argc != 2 || !dn_is_packet_socket(DN_CONTROL_FD)) {
         fputs("danaus-agent: libdanaus starts this program; it is not run by hand\n", stderr);
@@ -112,7 +126,7 @@ int main(int argc, char **argv) {
     }
     check_controller();
     for (;;) {
-        uint64_t deadline_ns = procs_enforce_graces();
+        uint64_t deadline_ns = enforce_limits();
         clients_settle();
         if (clients_controller()->leaving || ending_signal)
             break;

@@ -3,18 +3,21 @@
 #include <errno.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/map.h"
 #include "base/memory.h"
+#include "host/activity.h"
 #include "host/agent/template.h"
 
 enum { STDOUT_STREAM, STDERR_STREAM, CAUSE_BYTES = 4096 };
 
 static dn_map procs;
 static uint64_t next_kill_ns = DANAUS_FOREVER;
+static uint64_t next_vigil_ns = DANAUS_FOREVER;
 
 static const dn_ending never_ran = {.exit_status = -1};
 
@@ -54,6 +57,7 @@ static void conclude(proc *gone, pid_t pid, const dn_ending *ending, const char 
     gone->owner->proc_count--;
     dn_map_remove(&procs, gone->spec.id);
     dn_spec_free(&gone->spec);
+    free(gone->verdict);
     free(gone);
 }
 
@@ -67,12 +71,25 @@ void proc_fail(proc *waiting, const char *reason, const char *tail) {
     free(cause);
 }
 
+/* Takes DN_ALIVE if that has come, and leaves any other packet. */
+static bool is_still_starting(proc *started) {
+    dn_header next;
+    if (started->is_starting &&
+        recv(started->control, &next, sizeof next, MSG_PEEK | MSG_DONTWAIT) == sizeof next &&
+        next.kind == DN_ALIVE)
+        started->is_starting = recv(started->control, &next, sizeof next, MSG_DONTWAIT) < 0;
+    return started->is_starting;
+}
+
 static void on_end(child *process, pid_t pid, const dn_ending *ending) {
     static dn_packet last_words;
     proc *gone = DN_CONTAINER(process, proc, process);
     char *cause;
-    if (dn_packet_receive(gone->control, &last_words) == DN_ARRIVED)
+    if (dn_packet_receive(gone->control, &last_words) == DN_ARRIVED &&
+        last_words.header.kind != DN_ALIVE)
         cause = could_not_start(last_words.body);
+    else if (gone->verdict && ending->signal == SIGKILL)
+        cause = dn_format("%s, because %s", ending->text, gone->verdict);
     else if (gone->overstayed && ending->signal == SIGKILL)
         cause = dn_format("%s, because it did not exit in time", ending->text);
     else
@@ -120,6 +137,7 @@ static void announce(proc *born) {
     tell_controller_of_group(born, born->process.pid);
     client_send(born->owner, started, NULL);
     update_subscription(born);
+    next_vigil_ns = 0;
 }
 
 bool proc_take_spare(proc *waiting, pid_t pid, int control) {
@@ -139,6 +157,7 @@ static danaus_status launch(proc *waiting) {
     if (!dn_packet_pair(ends))
         return dn_fail_errno("cannot open a socket to it");
     waiting->control = ends[0];
+    waiting->is_starting = true;
     danaus_status status = send_birth(waiting);
     if (!status)
         status = child_launch(&waiting->process, &waiting->spec, true, ends[1],
@@ -241,6 +260,34 @@ uint64_t procs_enforce_graces(void) {
         terminate_each(has_overstayed, &now_ns);
     }
     return next_kill_ns;
+}
+
+static char *judge(proc *each) {
+    const dn_spec *spec = &each->spec;
+    pid_t pid = each->process.pid, owner = each->owner->pid;
+    uint64_t *next_ns = &next_vigil_ns;
+    if (is_still_starting(each) &&
+        vigil_has_expired(&each->start_vigil, spec->start_idle_ns, dn_activity, pid, next_ns))
+        return dn_format("its start made no progress for %g s",
+                         (double)spec->start_idle_ns / DN_SECOND);
+    if (vigil_has_expired(&each->frozen_vigil, spec->frozen_ns, dn_sign_of_life, pid, next_ns))
+        return dn_format("it was frozen for %g s", (double)spec->frozen_ns / DN_SECOND);
+    if (vigil_has_expired(&each->owner_vigil, spec->owner_frozen_ns, dn_sign_of_life, owner,
+                          next_ns))
+        return dn_format("its owner (pid %d) was frozen for %g s", owner,
+                         (double)spec->owner_frozen_ns / DN_SECOND);
+    return NULL;
+}
+
+uint64_t procs_keep_vigil(void) {
+    if (next_vigil_ns > dn_now_ns())
+        return next_vigil_ns;
+    next_vigil_ns = DANAUS_FOREVER;
+    proc *each;
+    for (size_t cursor = 0; (each = dn_map_next(&procs, &cursor));)
+        if (each->process.pid && !each->verdict && (each->verdict = judge(each)))
+            child_kill(&each->process);
+    return next_vigil_ns;
 }
 
 void proc_stream(uint64_t id, bool on, uint64_t window_ns) {

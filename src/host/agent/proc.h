@@ -5,6 +5,7 @@
 #include "host/agent/child.h"
 #include "host/agent/client.h"
 #include "host/agent/stream.h"
+#include "host/agent/vigil.h"
 
 typedef struct proc {
     child process;
@@ -18,6 +19,11 @@ typedef struct proc {
     bool stop_requested;
     bool overstayed;
     uint64_t kill_at_ns;
+    bool is_starting; /* it was not forked, and has yet to send DN_ALIVE */
+    vigil start_vigil;
+    vigil frozen_vigil;
+    vigil owner_vigil;
+    char *verdict; /* why a vigil had it killed */
     struct template *waits_for;
     TAILQ_ENTRY(proc) queue;
 } proc;
@@ -35,6 +41,8 @@ void proc_fail(proc *waiting, const char *reason, const char *tail);
 void procs_kill_owned_by(const client *owner);
 /* Kills those whose grace has run out, and returns when the next one's does. */
 uint64_t procs_enforce_graces(void);
+/* Kills those that are stuck or frozen, and returns when to look again. */
+uint64_t procs_keep_vigil(void);
 void procs_list(client *to);
 
 #endif /* DN_AGENT_PROC_H */

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "host/activity.h"
 
 enum {
     TEMPLATES_KEPT = 8,
@@ -26,6 +27,7 @@ typedef struct standby {
     enum { LOADING, FORKING, SPARE, LOST } state;
     size_t forks_owed;
     char *last_words;
+    vigil vigil;
     LIST_ENTRY(standby) peers;
 } standby;
 
@@ -302,6 +304,28 @@ void template_withdraw(proc *waiting) {
     TAILQ_REMOVE(&family->waiting, waiting, queue);
     family->waiting_count--;
     waiting->waits_for = NULL;
+}
+
+/* Its end fails the procs that wait, with its last lines of stderr. */
+static void condemn_if_stuck(standby *each, uint64_t limit_ns, uint64_t *next_ns) {
+    bool is_awaited = each->state == LOADING || each->forks_owed;
+    if (!is_awaited || each->last_words ||
+        !vigil_has_expired(&each->vigil, limit_ns, dn_activity, each->process.pid, next_ns))
+        return;
+    each->last_words = dn_format("its template (pid %d) made no progress for %g s",
+                                 each->process.pid, (double)limit_ns / DN_SECOND);
+    child_kill(&each->process);
+}
+
+uint64_t templates_keep_vigil(void) {
+    uint64_t next_ns = DANAUS_FOREVER;
+    template *family;
+    standby *each;
+    LIST_FOREACH (family, &templates, peers)
+        if (family->waiting_count)
+            LIST_FOREACH (each, &family->standbys, peers)
+                condemn_if_stuck(each, TAILQ_FIRST(&family->waiting)->spec.start_idle_ns, &next_ns);
+    return next_ns;
 }
 
 void templates_list(client *to) {

@@ -10,6 +10,9 @@ void template_request(proc *waiting);
 /* Harmless when the proc is not waiting. */
 void template_withdraw(proc *waiting);
 
+/* Gives up on those that are stuck while procs wait, and returns when to look again. */
+uint64_t templates_keep_vigil(void);
+
 void templates_list(client *to);
 
 #endif /* DN_AGENT_TEMPLATE_H */

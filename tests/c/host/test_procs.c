@@ -162,6 +162,45 @@ static void a_grace_is_kept_and_then_enforced(void **state) {
     assert_true(await_end(test, patient)->requested);
 }
 
+static void a_kill_is_a_fault_with_the_given_cause(void **state) {
+    rig *test = *state;
+    uint64_t id = spawn(test, (danaus_proc_options){.argv = SHELL("exec sleep 600")});
+    danaus_host_kill(test->host, id, "was not wanted");
+    danaus_host_kill(test->host, id, "was not wanted again");
+    assert_string_equal(await_end(test, id)->cause, "was not wanted");
+    assert_false(await_end(test, id)->requested);
+}
+
+static void what_is_stuck_or_frozen_is_killed_and_what_works_is_not(void **state) {
+    rig *test = *state;
+    const uint64_t limit_ns = 40 * DN_MILLISECOND;
+    danaus_proc_options busy = {.argv = SHELL("(until [ -e gate ]; do :; done) & wait"),
+                                .start_idle_ns = limit_ns,
+                                .frozen_ns = limit_ns,
+                                .owner_frozen_ns = PATIENCE_NS};
+    danaus_proc_options stuck = {.argv = SHELL("exec sleep 600"), .start_idle_ns = limit_ns};
+    danaus_proc_options frozen = {.argv = SHELL("kill -STOP $$"), .frozen_ns = limit_ns};
+    uint64_t worker = spawn(test, busy);
+    assert_contains(await_end(test, spawn(test, stuck))->cause,
+                    "start made no progress for 0.04 s");
+    assert_contains(await_end(test, spawn(test, frozen))->cause, "it was frozen for 0.04 s");
+    stuck.template_key = "";
+    assert_contains(await_end(test, spawn(test, stuck))->cause,
+                    "could not be started: its template");
+    write_number(path_in(test, "gate"), 1);
+    assert_int_equal(await_end(test, worker)->exit_status, 0);
+}
+
+static void options_from_an_older_header_are_taken(void **state) {
+    rig *test = *state;
+    danaus_proc_options old = {.size = offsetof(danaus_proc_options, start_idle_ns),
+                               .id = ++test->last_id,
+                               .argv = SHELL("exec sleep 0.1"),
+                               .start_idle_ns = 1};
+    assert_int_equal(danaus_host_spawn(test->host, &old), DANAUS_OK);
+    assert_int_equal(await_end(test, old.id)->exit_status, 0);
+}
+
 static void output_is_appended_to_files(void **state) {
     rig *test = *state;
     for (int round = 0; round < 2; round++)
@@ -297,6 +336,9 @@ int main(int argc, char **argv) {
         RIG_TEST(a_proc_inherits_the_environment_but_no_signals_or_descriptors),
         RIG_TEST(a_stop_kills_even_a_frozen_proc),
         RIG_TEST(a_grace_is_kept_and_then_enforced),
+        RIG_TEST(a_kill_is_a_fault_with_the_given_cause),
+        RIG_TEST(what_is_stuck_or_frozen_is_killed_and_what_works_is_not),
+        RIG_TEST(options_from_an_older_header_are_taken),
         RIG_TEST(output_is_appended_to_files),
         RIG_TEST(a_full_disk_does_not_stop_a_proc),
         RIG_TEST(lines_are_streamed_only_while_asked_for),
