@@ -118,7 +118,7 @@ typedef struct danaus_node_options {
      * danaus_host_stop. Runs on the node's thread with no lock held, and must not block. */
     void (*on_proc_stop)(void *context, uint64_t proc);
     void *context;
-    uint64_t gateway;         /* with `id`: see network.h; the default is the controller */
+    uint64_t gateway;         /* see network.h; with `id`, the default is the controller */
     uint64_t host_timeout_ns; /* a gateway gives up a host that is silent for so long; 30 s */
 } danaus_node_options;
 

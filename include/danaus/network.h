@@ -60,9 +60,9 @@ DANAUS_API danaus_status danaus_node_locate(danaus_node *node, uint64_t host,
 /* Harmless once the host has been located. */
 DANAUS_API void danaus_node_abandon_host(danaus_node *node, uint64_t host, const char *reason);
 
-/* The id of a proc to come on that host, which can be adopted and sent to from now on. Its gateway
- * must claim it within the delivery timeout of the first mail. */
-DANAUS_API uint64_t danaus_proc_id(uint64_t host);
+/* The id of a proc to come on that host, or on that of a gateway, which can be adopted and sent to
+ * from now on. Its gateway must claim it within the delivery timeout of the first mail. */
+DANAUS_API uint64_t danaus_proc_id(danaus_node *node, uint64_t host);
 
 /* Gateways only. Gives the listener for such an id: hand both to its process, and close the
  * listener here. danaus_proc_ended must follow on this node, and reaches the node that adopted

@@ -2,6 +2,7 @@
 #include "actor/node.h"
 #include "base/clock.h"
 #include "base/random.h"
+#include "link/site.h"
 
 static bool is_failing(const dn_actor *actor) {
     return actor->state != DN_ENDED && actor->cause && dn_cause_is_fault(actor->cause);
@@ -155,6 +156,20 @@ uint64_t danaus_mesh_id(danaus_node *node) {
     return DN_PORT_ACTOR | random | (DN_FIRST_ACTOR_CLASS + turn);
 }
 
+static danaus_status adopt(danaus_port *owner, uint64_t proc, uint64_t mesh, uint32_t rank) {
+    danaus_node *node = owner->node;
+    /* The account of such a proc comes from the gateway that claims it. */
+    bool is_far = dn_is_claimed(proc) && node->gateway;
+    dn_peer *peer;
+    danaus_status status = is_far ? dn_peer_reach(node, proc, &peer) : DANAUS_OK;
+    if (status)
+        return status;
+    dn_supervision_adopt(&node->supervisor, &owner->actor, proc, mesh, rank);
+    if (is_far)
+        dn_far_watch(node, node->gateway, proc);
+    return DANAUS_OK;
+}
+
 danaus_status danaus_proc_adopt(danaus_port *owner, uint64_t proc, uint64_t mesh, uint32_t rank) {
     danaus_node *node = owner->node;
     dn_supervisor *supervisor = &node->supervisor;
@@ -168,7 +183,7 @@ danaus_status danaus_proc_adopt(danaus_port *owner, uint64_t proc, uint64_t mesh
     else if (!dn_actor_may_own(&owner->actor))
         status = dn_fail(DANAUS_ECLOSED, "an actor that is stopping cannot start procs");
     else
-        dn_supervision_adopt(supervisor, &owner->actor, proc, mesh, rank);
+        status = adopt(owner, proc, mesh, rank);
     dn_unlock(node);
     return status;
 }

@@ -130,6 +130,9 @@ static void end_members(danaus_call *call, uint64_t node, const danaus_cause *ca
             continue;
         if (call->kind == DN_CALL_REPLIES)
             dn_call_fail(call, rank, cause);
+        else if (call->kind == DN_CALL_WATCH)
+            dn_call_fail(call, rank,
+                         &(danaus_cause){DANAUS_CAUSE_DIED, cause->text, cause->detail});
         else
             dn_call_acknowledge(call, rank);
     }
@@ -153,6 +156,15 @@ void dn_calls_failing(danaus_node *node, danaus_address who, uint64_t owner,
         if (call->kind == DN_CALL_REPLIES && call->port == who.port &&
             (!owner || call->from_port != owner))
             end_members(call, who.node, cause);
+    }
+}
+
+void dn_calls_cut_off(danaus_node *node, uint64_t id, const danaus_cause *cause) {
+    static const danaus_cause ended = {DANAUS_CAUSE_DIED, "its process has ended", {0}};
+    DN_EACH (entry, &node->pending_calls) {
+        danaus_call *call = DN_CONTAINER(entry, danaus_call, entry);
+        if (call->kind == DN_CALL_WATCH && call->members[0] == id)
+            dn_call_fail(call, 0, cause ? cause : &ended);
     }
 }
 

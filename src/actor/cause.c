@@ -22,9 +22,13 @@ static uint64_t key_of(danaus_address who) {
     return dn_mix(who.node) + who.port;
 }
 
-static void forget_oldest(dn_fates *fates) {
-    dn_fate *fate = fates->oldest;
-    fates->oldest = fate->next;
+/* Forgets the one after `previous`, or with NULL the oldest. */
+static void forget(dn_fates *fates, dn_fate *previous) {
+    dn_fate **place = previous ? &previous->next : &fates->oldest;
+    dn_fate *fate = *place;
+    *place = fate->next;
+    if (fates->newest == fate)
+        fates->newest = previous;
     dn_map_remove(&fates->by_address, key_of(fate->who));
     free(fate->cause);
     free(fate);
@@ -32,7 +36,7 @@ static void forget_oldest(dn_fates *fates) {
 
 void dn_fates_free(dn_fates *fates) {
     while (fates->oldest)
-        forget_oldest(fates);
+        forget(fates, NULL);
     dn_map_free(&fates->by_address);
 }
 
@@ -45,7 +49,17 @@ void dn_fates_add(dn_fates *fates, danaus_address who, uint64_t owner, const dan
     fates->newest = fate;
     dn_map_put(&fates->by_address, key_of(who), fate);
     if (fates->by_address.count > DN_FATES_KEPT)
-        forget_oldest(fates);
+        forget(fates, NULL);
+}
+
+void dn_fates_remove(dn_fates *fates, danaus_address who) {
+    const dn_fate *unwanted = dn_fates_find(fates, who);
+    if (!unwanted)
+        return;
+    dn_fate *previous = NULL;
+    for (dn_fate *fate = fates->oldest; fate != unwanted; fate = fate->next)
+        previous = fate;
+    forget(fates, previous);
 }
 
 const dn_fate *dn_fates_find(const dn_fates *fates, danaus_address who) {

@@ -31,6 +31,7 @@ typedef struct dn_fates {
 void dn_fates_free(dn_fates *fates);
 /* The first cause stands. */
 void dn_fates_add(dn_fates *fates, danaus_address who, uint64_t owner, const danaus_cause *cause);
+void dn_fates_remove(dn_fates *fates, danaus_address who);
 /* Valid until the next addition. */
 const dn_fate *dn_fates_find(const dn_fates *fates, danaus_address who);
 

@@ -1,5 +1,5 @@
 /* What the node does with each frame. */
-#include "actor/node.h"
+#include "actor/gateway.h"
 #include "base/clock.h"
 
 void dn_bounce(danaus_node *node, dn_message *message, const danaus_cause *cause) {
@@ -90,7 +90,17 @@ static void on_notice(danaus_node *node, dn_message *message) {
     dn_message_drop(message);
 }
 
+static void on_label(danaus_node *node, dn_message *message) {
+    dn_peer *peer = dn_map_get(&node->peers, message->public.from.node);
+    DN_ASSERT(peer && !peer->label);
+    peer->label = message;
+}
+
 void dn_dispatch(danaus_node *node, dn_message *message) {
+    if (message->carrier) {
+        dn_far_accept(node, message);
+        return;
+    }
     const dn_frame *frame = &message->frame;
     danaus_address subject = {message->public.from.node, frame->port};
     switch (frame->type) {
@@ -106,6 +116,17 @@ void dn_dispatch(danaus_node *node, dn_message *message) {
     case DN_FRAME_NOTICE:
         on_notice(node, message);
         return;
+    case DN_FRAME_RELAY:
+    case DN_FRAME_RELAYED:
+        on_label(node, message);
+        return;
+    case DN_FRAME_FAR_END:
+        dn_far_put_off(node, message);
+        return;
+    case DN_FRAME_ERRAND:
+        if (node->gateway == node->id)
+            dn_gateway_run_errand(node, message);
+        break;
     case DN_FRAME_CREDIT:
         dn_flow_credit(node, subject, frame->credit);
         break;
@@ -122,12 +143,25 @@ void dn_dispatch(danaus_node *node, dn_message *message) {
     dn_message_drop(message);
 }
 
+static void on_proc_ended(danaus_node *node, uint64_t proc, const danaus_cause *cause) {
+    bool was_claimed = node->relay && dn_resident_ended(node->relay, proc, cause);
+    if (was_claimed && !dn_supervision_keeps(&node->supervisor, proc))
+        dn_supervision_notice(&node->supervisor, node->id,
+                              &(dn_notice){DN_NOTICE_ACCOUNT, proc, *cause}, dn_now_ns());
+    else
+        dn_supervision_proc_ended(&node->supervisor, proc, cause, dn_now_ns());
+}
+
 void dn_dispatch_put_off(danaus_node *node, dn_message *message) {
+    if (message->carrier || message->frame.type == DN_FRAME_FAR_END) {
+        dn_far_dispatch_put_off(node, message);
+        return;
+    }
     uint64_t from = message->public.from.node;
     if (message->frame.type == DN_FRAME_LINK_LOST)
         dn_peer_link_lost(node, from);
     else if (message->frame.type == DN_FRAME_PROC_ENDED)
-        dn_supervision_proc_ended(&node->supervisor, from, &message->public.cause, dn_now_ns());
+        on_proc_ended(node, from, &message->public.cause);
     else
         hear_notice(node, message);
     dn_message_drop(message);

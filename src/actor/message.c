@@ -76,6 +76,8 @@ static bool has_cause(const dn_frame *frame) {
 static bool is_sound(const dn_frame *frame) {
     if (frame->type == DN_FRAME_SPAWN)
         return (frame->port & DN_PORT_ACTOR) != 0;
+    if (frame->type == DN_FRAME_RELAYED && !frame->tag)
+        return false;
     if (frame->type == DN_FRAME_NOTICE &&
         (frame->tag > DN_NOTICE_ACCOUNT || !frame->port ||
          (frame->tag == DN_NOTICE_STOP && !dn_is_actor(frame->port))))
@@ -87,6 +89,11 @@ static bool interpret(dn_message *message) {
     size_t count = message->public.part_count;
     if (message->frame.type == DN_FRAME_SPAWN)
         return count && is_text(message->parts[count - 1]);
+    if (message->frame.type == DN_FRAME_RELAY)
+        return count == 1 && message->parts[0].size &&
+               message->parts[0].size % sizeof(dn_stop) == 0;
+    if (message->frame.type == DN_FRAME_ERRAND)
+        return count == 1;
     if (!has_cause(&message->frame))
         return true;
     if (count != 2 || !is_text(message->parts[0]))
@@ -113,7 +120,7 @@ static dn_message *read_arrival(uint64_t from, const dn_arrival *arrival) {
     dn_message *message =
         arrival->body ? allocate(from, &frame, count, arrival->view ? 0 : size) : NULL;
     if (!message)
-        return stand_in(from, &frame);
+        return dn_is_for_gateways(&frame) && !has_cause(&frame) ? NULL : stand_in(from, &frame);
     uint8_t *body =
         arrival->view ? arrival->view->memory.data : memcpy(body_of(message), arrival->body, size);
     if (dn_body_read(body, size, message->parts, count) && interpret(message))

@@ -29,16 +29,28 @@ typedef enum dn_frame_type {
     DN_FRAME_SPAWN,   /* its last part is the name */
     DN_FRAME_CREDIT,  /* the port has taken that much of the receiver's mail */
     DN_FRAME_INSPECT, /* wants a reply */
+    /* These pass between a gateway and the nodes of its host. */
+    DN_FRAME_RELAY,   /* the next packet is for the dn_stops in this one, and `tag` is its key */
+    DN_FRAME_RELAYED, /* the next is from the node `tag`; with `quiet`, its body was lost */
+    DN_FRAME_ERRAND,
     /* These have a cause for a body. */
     DN_FRAME_BOUNCE,  /* the frame of mail that was refused, but for its type */
     DN_FRAME_FAILING, /* the port will answer no call; those of its owner, `tag`, wait for its end
                        */
+    DN_FRAME_FAR_END, /* from a gateway: `tag` is the kind, and `port` the subject */
     DN_FRAME_NOTICE,  /* of supervision: `tag` is the kind, and `port` the subject */
     /* These never leave the node. */
     DN_FRAME_LINK_LOST,
     DN_FRAME_PROC_ENDED,
     DN_FRAME_UNCLAIMED, /* a spawn that the root never took */
 } dn_frame_type;
+
+typedef enum dn_far_end {
+    DN_FAR_LINK,    /* a node is gone */
+    DN_FAR_ACCOUNT, /* and its gateway knows why */
+    DN_FAR_SITE,    /* all of a site's nodes are gone, or out of reach */
+    DN_FAR_CARRIER, /* so are all that were reached through that gateway */
+} dn_far_end;
 
 typedef struct dn_frame {
     uint8_t type;
@@ -55,11 +67,17 @@ typedef struct dn_frame {
 
 _Static_assert(sizeof(dn_frame) == DN_HEAD_BYTES, "a frame is a packet's head");
 
+static inline bool dn_is_for_gateways(const dn_frame *frame) {
+    return (frame->type >= DN_FRAME_RELAY && frame->type <= DN_FRAME_ERRAND) ||
+           frame->type == DN_FRAME_FAR_END;
+}
+
 typedef struct dn_message {
     danaus_message public;
     struct dn_message *next;
     dn_frame frame;
-    bool unreadable; /* its body was lost, and its cause says why */
+    bool unreadable;  /* its body was lost, and its cause says why */
+    uint64_t carrier; /* the gateway that brought it, until it is dispatched */
     danaus_node *node;
     dn_view *view;
     danaus_bytes parts[];

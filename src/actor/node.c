@@ -2,12 +2,15 @@
  * supervision, timeouts, and rings that have filled up. */
 #include "actor/node.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "actor/gateway.h"
 #include "base/clock.h"
 #include "base/random.h"
 #include "base/thread.h"
+#include "link/site.h"
 
 static const danaus_node_options defaults = {
     .mailbox_bytes = UINT64_C(256) << 20,
@@ -15,6 +18,7 @@ static const danaus_node_options defaults = {
     .delivery_timeout_ns = 30 * DN_SECOND,
     .stop_timeout_ns = 10 * DN_SECOND,
     .account_timeout_ns = 5 * DN_SECOND,
+    .host_timeout_ns = 30 * DN_SECOND,
 };
 
 static void take_turn(danaus_node *node) {
@@ -23,6 +27,8 @@ static void take_turn(danaus_node *node) {
     dn_poll(node);
     uint64_t now_ns = dn_now_ns();
     dn_supervision_tick(&node->supervisor, now_ns);
+    if (node->relay)
+        dn_gateway_tick(node->relay, now_ns);
     dn_loop_alarm(&node->loop, transport->ops->tick(transport, now_ns));
     dn_loop_alarm(&node->loop, dn_pool_trim(&node->pool, now_ns));
     dn_poll(node);
@@ -51,8 +57,23 @@ static void *run(void *context) {
 }
 
 danaus_status danaus_node_reserve(uint64_t *id, int *listener) {
-    *id = dn_random_id();
+    *id = dn_random_id() >> 1 | 1;
     return dn_shm_listen(*id, listener);
+}
+
+/* A gateway has a site of its own, and a node that is given one joins that. */
+static uint64_t choose_id(uint64_t gateway) {
+    uint64_t random = dn_random_id();
+    if (gateway)
+        return gateway | (random % DN_ID_NUMBER + 1);
+    return dn_site_of((random | DN_ID_SITED) & ~DN_ID_ALIAS);
+}
+
+static uint64_t choose_gateway(const danaus_node_options *options) {
+    if (dn_is_gateway(options->id))
+        return options->id;
+    uint64_t gateway = options->gateway ? options->gateway : options->controller;
+    return dn_site_of(options->id) && dn_is_gateway(gateway) ? gateway : 0;
 }
 
 /* Callers may have been built with fewer fields, or with more. */
@@ -74,6 +95,9 @@ static void configure(danaus_node *node, const danaus_node_options *options) {
     set_unless_zero(&node->supervisor.delivery_timeout_ns, options->delivery_timeout_ns);
     set_unless_zero(&node->supervisor.stop_timeout_ns, options->stop_timeout_ns);
     set_unless_zero(&node->supervisor.account_timeout_ns, options->account_timeout_ns);
+    set_unless_zero(&node->host_timeout_ns, options->host_timeout_ns);
+    if (dn_board_of(node))
+        dn_switchboard_set_timeout(dn_board_of(node), node->host_timeout_ns);
 }
 
 void danaus_node_configure(danaus_node *node, const danaus_node_options *given) {
@@ -133,12 +157,17 @@ danaus_status danaus_node_open(const danaus_node_options *given, danaus_node **o
     if (!options.id != !options.listener)
         return dn_fail(DANAUS_EINVAL, "a node's id and its listener go together");
     int listener = options.listener ? *options.listener : -1;
-    danaus_status status = options.id ? DANAUS_OK : danaus_node_reserve(&options.id, &listener);
+    if (options.gateway && !dn_is_gateway(options.gateway))
+        return dn_fail(DANAUS_EINVAL, "node %016" PRIx64 " is not a gateway", options.gateway);
+    options.id = options.id ? options.id : choose_id(options.gateway);
+    danaus_status status = options.listener ? DANAUS_OK : dn_shm_listen(options.id, &listener);
     if (status)
         return status;
     danaus_node *node = dn_alloc(1, sizeof *node);
     pthread_mutex_init(&node->lock, NULL);
     node->id = options.id;
+    node->gateway = choose_gateway(&options);
+    node->last_number = dn_random_id();
     node->pid = getpid();
     node->name = dn_strdup(options.name ? options.name : "");
     node->on_proc_stop = options.on_proc_stop;
@@ -167,7 +196,11 @@ danaus_status danaus_node_open(const danaus_node_options *given, danaus_node **o
 
 static bool is_flushed(void *context) {
     danaus_node *node = context;
-    return node->closed || node->transport->ops->is_flushed(node->transport);
+    if (node->closed)
+        return true;
+    dn_switchboard *board = dn_board_of(node);
+    return (!board || dn_switchboard_is_flushed(board)) &&
+           node->transport->ops->is_flushed(node->transport);
 }
 
 /* Nobody else gives an account of a controller's end. */
@@ -176,7 +209,7 @@ static void say_goodbye(danaus_node *node) {
     danaus_cause closed = {DANAUS_CAUSE_UNREACHABLE, "its program has closed its node", {0}};
     const dn_peer *peer;
     for (size_t cursor = 0; (peer = dn_map_next(&node->peers, &cursor));)
-        if (peer->link)
+        if (peer->link && !peer->far)
             dn_peer_post(node, peer->node, &account, &closed);
 }
 
@@ -206,6 +239,8 @@ void danaus_node_close(danaus_node *node, uint64_t timeout_ns) {
             timeout_ns = deadline_ns - DN_MIN(deadline_ns, dn_now_ns());
         if (node->supervisor.controller == node->id)
             say_goodbye(node);
+        if (node->relay)
+            dn_gateway_close(node);
         node->closed = true;
         node->transport->ops->close(node->transport);
         dn_peers_free(node);

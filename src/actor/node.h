@@ -15,6 +15,7 @@
 #include "actor/supervision.h"
 #include "base/error.h"
 #include "base/wire.h"
+#include "link/cargo.h"
 
 /* Undelivered messages that one port, or one lost peer, keeps word of (M3). */
 enum { DN_MAX_UNDELIVERED = 1024 };
@@ -37,10 +38,15 @@ typedef struct dn_peer {
     dn_link *link; /* the one we send on; NULL for this node, and once the peer is lost */
     dn_flow *last_flow;
     bool lost;
+    bool far;     /* we send through `via`, and not on the link */
+    uint64_t via; /* a gateway that carries our packets or the peer's, and will tell of its end */
+    dn_message *label; /* of its next packet */
     dn_map flows;
     dn_list links; /* two, when both ends connected at once */
     dn_queue held; /* bounces that wait for the peer's account */
 } dn_peer;
+
+typedef struct dn_gateway dn_gateway;
 
 /* A request for DANAUS_READY. */
 typedef struct dn_subscription {
@@ -109,6 +115,12 @@ struct danaus_node {
     void (*on_proc_stop)(void *context, uint64_t proc);
     void *context;
     dn_buffer stopping_procs; /* ids to pass to it */
+
+    uint64_t gateway;
+    dn_gateway *relay; /* in a gateway that has had work */
+    uint64_t host_timeout_ns;
+    _Atomic uint64_t last_number; /* of the ids that it has made */
+    size_t far_backlog;           /* in `put_off` */
 };
 
 static inline danaus_port *dn_port_of(dn_actor *actor) {
@@ -149,6 +161,11 @@ extern const dn_transport_events dn_peer_events;
 danaus_status dn_peer_reach(danaus_node *node, uint64_t id, dn_peer **peer);
 /* Sends an urgent frame, with a cause unless that is NULL, if the node can be reached. */
 void dn_peer_post(danaus_node *node, uint64_t id, const dn_frame *frame, const danaus_cause *cause);
+void dn_peer_post_bytes(danaus_node *node, uint64_t id, const dn_frame *frame, danaus_bytes part);
+/* The link to a node of this host, or NULL if that has ended. Connects if need be. */
+dn_link *dn_peer_link(danaus_node *node, uint64_t id);
+/* Notes that a packet of the peer's came through a gateway. False if it is known to have ended. */
+bool dn_peer_heard(danaus_node *node, uint64_t id, uint64_t carrier);
 void dn_peer_reply(danaus_node *node, const dn_message *request, danaus_bytes reply);
 void dn_peer_link_lost(danaus_node *node, uint64_t id);
 void dn_peer_forget(danaus_node *node, uint64_t id, const danaus_cause *cause);
@@ -160,6 +177,24 @@ dn_flow *dn_flow_find(dn_peer *peer, uint64_t port);
 dn_flow *dn_flow_open(dn_peer *peer, uint64_t port);
 void dn_flow_credit(danaus_node *node, danaus_address to, uint64_t bytes);
 void dn_flow_close(danaus_node *node, danaus_address to);
+
+/* ---- far.c ---- */
+
+/* The gateway through which to send to that node, or 0 if it is on this host. */
+uint64_t dn_far_carrier(danaus_node *node, uint64_t id);
+void dn_far_carrier_lost(danaus_node *node, uint64_t carrier);
+void dn_far_send(danaus_node *node, uint64_t carrier, const dn_packet *packet, const dn_stop *stops,
+                 size_t count);
+/* Asks to be told of that node's end. */
+void dn_far_watch(danaus_node *node, uint64_t carrier, uint64_t id);
+/* As dn_message_arrived. */
+dn_message *dn_far_read(danaus_node *node, uint64_t carrier, uint64_t sender,
+                        const dn_arrival *arrival);
+/* Each takes over its message. */
+void dn_far_arrived(danaus_node *node, dn_message *label, const dn_arrival *arrival);
+void dn_far_accept(danaus_node *node, dn_message *message);
+void dn_far_put_off(danaus_node *node, dn_message *message);
+void dn_far_dispatch_put_off(danaus_node *node, dn_message *message);
 
 /* ---- dispatch.c: each takes over its message ---- */
 
@@ -194,6 +229,7 @@ typedef enum dn_call_kind {
     DN_CALL_REPLIES,
     DN_CALL_ENDS,     /* the end of a member counts as its reply */
     DN_CALL_CHILDREN, /* so does the end of its children */
+    DN_CALL_WATCH,    /* nothing does, and it fails with no wait for an account */
 } dn_call_kind;
 
 danaus_call *dn_call_create(danaus_node *node, dn_call_kind kind, const uint64_t *nodes,
@@ -208,6 +244,8 @@ void dn_calls_reply(danaus_node *node, dn_message *reply);
 void dn_calls_gone(danaus_node *node, danaus_address who, const danaus_cause *cause);
 void dn_calls_failing(danaus_node *node, danaus_address who, uint64_t owner,
                       const danaus_cause *cause);
+/* Fails the watches of that node. With no cause, its process has ended. */
+void dn_calls_cut_off(danaus_node *node, uint64_t id, const danaus_cause *cause);
 void dn_calls_children_gone(danaus_node *node, uint64_t port);
 
 /* ---- actor.c ---- */

@@ -1,7 +1,8 @@
 /* The other nodes: the links to them, and how much of our mail waits at each of their ports. */
-#include "actor/node.h"
+#include "actor/gateway.h"
 #include "base/clock.h"
 #include "link/body.h"
+#include "link/site.h"
 
 static dn_peer *create(danaus_node *node, uint64_t id) {
     dn_peer *peer = dn_alloc(1, sizeof *peer);
@@ -21,6 +22,7 @@ static void attach(dn_peer *peer, dn_link *link) {
 
 static void lose(danaus_node *node, dn_peer *peer) {
     peer->link = NULL;
+    peer->far = false;
     peer->lost = true;
     dn_queue_push(&node->put_off,
                   dn_message_of_frame(peer->node, &(dn_frame){.type = DN_FRAME_LINK_LOST}));
@@ -37,6 +39,13 @@ static void on_accepted(void *context, dn_link *link) {
 }
 
 static bool on_arrived(void *context, dn_link *link, const dn_arrival *arrival) {
+    dn_peer *peer = link->user;
+    dn_message *label = peer->label;
+    if (label) {
+        peer->label = NULL;
+        dn_far_arrived(context, label, arrival);
+        return true;
+    }
     dn_message *message = dn_message_arrived(context, link->peer, arrival);
     if (message)
         dn_dispatch(context, message);
@@ -44,27 +53,80 @@ static bool on_arrived(void *context, dn_link *link, const dn_arrival *arrival) 
 }
 
 static void on_lost(void *context, dn_link *link) {
+    danaus_node *node = context;
+    dn_peer *peer = link->user;
     dn_list_remove(&link->entry);
-    lose(context, link->user);
+    if (!peer->via || peer->via == node->id || peer->lost) {
+        lose(node, peer);
+        return;
+    }
+    /* Its last packets may be with the gateway, which tells of its end after them. */
+    peer->link = NULL;
+    peer->far = true;
 }
 
 const dn_transport_events dn_peer_events = {on_accepted, on_arrived, on_lost};
 
+static dn_peer *create_far(danaus_node *node, uint64_t id, uint64_t carrier) {
+    dn_peer *peer = create(node, id);
+    peer->far = true;
+    peer->via = carrier;
+    return peer;
+}
+
+static bool is_buried(danaus_node *node, uint64_t id) {
+    return dn_supervision_fate(&node->supervisor, (danaus_address){id, 0}) != NULL;
+}
+
 danaus_status dn_peer_reach(danaus_node *node, uint64_t id, dn_peer **peer) {
     *peer = dn_map_get(&node->peers, id);
-    if (*peer || dn_supervision_fate(&node->supervisor, (danaus_address){id, 0}))
+    if (*peer || is_buried(node, id))
         return DANAUS_OK;
+    uint64_t carrier = id == node->id ? 0 : dn_far_carrier(node, id);
     dn_link *link = NULL;
-    danaus_status status =
-        id == node->id ? DANAUS_OK : node->transport->ops->connect(node->transport, id, &link);
+    danaus_status status = id == node->id || carrier
+                               ? DANAUS_OK
+                               : node->transport->ops->connect(node->transport, id, &link);
+    /* Only the gateway knows whether it has ended, or has yet to be claimed. */
+    if (status == DANAUS_EPEER && dn_is_claimed(id) && node->gateway != node->id)
+        carrier = node->gateway;
     if (status && status != DANAUS_EPEER && status != DANAUS_EAUTH)
         return status == DANAUS_EFULL ? DANAUS_ESYSTEM : status;
-    *peer = create(node, id);
-    if (status)
-        lose(node, *peer);
-    else if (link)
+    *peer = carrier ? create_far(node, id, carrier) : create(node, id);
+    if (link)
         attach(*peer, link);
+    else if (status && !carrier)
+        lose(node, *peer);
     return DANAUS_OK;
+}
+
+dn_link *dn_peer_link(danaus_node *node, uint64_t id) {
+    dn_peer *peer = dn_map_get(&node->peers, id);
+    if (!peer && is_buried(node, id))
+        return NULL;
+    peer = peer ? peer : create(node, id);
+    /* A gateway may have taken one of its own procs for a far one, until it knew the alias. */
+    peer->far = false;
+    peer->via = 0;
+    if (peer->link || peer->lost)
+        return peer->link;
+    dn_link *link;
+    if (node->transport->ops->connect(node->transport, id, &link))
+        lose(node, peer);
+    else
+        attach(peer, link);
+    return peer->link;
+}
+
+bool dn_peer_heard(danaus_node *node, uint64_t id, uint64_t carrier) {
+    dn_peer *peer = dn_map_get(&node->peers, id);
+    if (id == node->id || (!peer && !dn_supervision_pardon(&node->supervisor, id)))
+        return false;
+    if (!peer)
+        create_far(node, id, carrier);
+    else if (!peer->via)
+        peer->via = carrier;
+    return true;
 }
 
 /* For the runtime's own frames, which are rarely large enough to mind the copy under the lock. */
@@ -75,7 +137,7 @@ static danaus_status post(danaus_node *node, uint64_t id, const dn_frame *frame,
         lose(node, create(node, id));
         return DANAUS_OK;
     }
-    if (!peer || !peer->link)
+    if (!peer || !(peer->link || peer->far))
         return DANAUS_OK;
     dn_packet packet = {.head = frame,
                         .parts = parts,
@@ -90,7 +152,10 @@ static danaus_status post(danaus_node *node, uint64_t id, const dn_frame *frame,
         if (!status)
             status = dn_bulk_fill(packet.bulk, parts, count, packet.body_size);
     }
-    if (!status)
+    if (!status && peer->far)
+        dn_far_send(node, peer->via, &packet,
+                    &(dn_stop){id, frame->credit, frame->rank, DN_STOP_URGENT}, 1);
+    else if (!status)
         node->transport->ops->send(peer->link, &packet);
     if (packet.bulk)
         packet.bulk->holds--;
@@ -120,15 +185,20 @@ void dn_peer_post(danaus_node *node, uint64_t id, const dn_frame *frame,
     }
 }
 
+void dn_peer_post_bytes(danaus_node *node, uint64_t id, const dn_frame *frame, danaus_bytes part) {
+    if (node->closed)
+        return;
+    dn_message *local = id == node->id ? dn_message_of_parts(id, frame, &part, 1) : NULL;
+    if (local)
+        dn_queue_push(&node->loopback, local);
+    else if (post(node, id, frame, &part, 1))
+        post(node, id, frame, &(danaus_bytes){0}, 1);
+}
+
 void dn_peer_reply(danaus_node *node, const dn_message *request, danaus_bytes reply) {
     danaus_address to = request->frame.reply_to;
     dn_frame frame = {.type = DN_FRAME_MAIL, .quiet = true, .port = to.port};
-    dn_message *local =
-        to.node == node->id ? dn_message_of_parts(node->id, &frame, &reply, 1) : NULL;
-    if (local)
-        dn_queue_push(&node->loopback, local);
-    else if (post(node, to.node, &frame, &reply, 1))
-        post(node, to.node, &frame, &(danaus_bytes){0}, 1);
+    dn_peer_post_bytes(node, to.node, &frame, reply);
 }
 
 static void free_flows(dn_peer *peer) {
@@ -145,8 +215,13 @@ static void disconnect(danaus_node *node, dn_peer *peer) {
         node->transport->ops->close_link(DN_CONTAINER(entry, dn_link, entry));
     }
     peer->link = NULL;
+    peer->far = false;
     peer->lost = true;
     free_flows(peer);
+    free(peer->label);
+    peer->label = NULL;
+    if (dn_is_gateway(peer->node) && !peer->via)
+        dn_far_carrier_lost(node, peer->node);
     /* It may have died between writing a message and ringing for it. */
     dn_bell_cancel_countdowns(node->bell);
     dn_wake(node, UINT32_MAX);
@@ -154,6 +229,8 @@ static void disconnect(danaus_node *node, dn_peer *peer) {
 }
 
 void dn_peer_link_lost(danaus_node *node, uint64_t id) {
+    if (node->relay)
+        dn_resident_gone(node->relay, id);
     dn_peer *peer = dn_map_get(&node->peers, id);
     if (!peer)
         return;
@@ -163,6 +240,7 @@ void dn_peer_link_lost(danaus_node *node, uint64_t id) {
         return;
     }
     disconnect(node, peer);
+    dn_calls_cut_off(node, id, NULL);
     dn_supervision_link_lost(&node->supervisor, id, dn_now_ns());
 }
 
@@ -171,6 +249,8 @@ void dn_peer_forget(danaus_node *node, uint64_t id, const danaus_cause *cause) {
     if (!peer)
         return;
     disconnect(node, peer);
+    if (node->relay)
+        dn_resident_gone(node->relay, id);
     for (dn_message *bounce; (bounce = dn_queue_pop(&peer->held));) {
         dn_queue_push(&node->loopback, dn_message_of_cause(id, &bounce->frame, cause));
         dn_message_drop(bounce);
@@ -185,7 +265,11 @@ void dn_peer_forget(danaus_node *node, uint64_t id, const danaus_cause *cause) {
 
 void dn_peers_release(danaus_node *node, dn_view *view) {
     dn_peer *lender = dn_map_get(&node->peers, view->lender);
-    node->transport->ops->release(node->transport, lender ? lender->link : NULL, view);
+    uint64_t id = view->id;
+    if (view->lender != node->id)
+        node->transport->ops->release(node->transport, lender ? lender->link : NULL, view);
+    else if (dn_view_close(&node->pool, view))
+        dn_bulk_return(&node->pool, id);
     dn_loop_alarm(&node->loop, dn_deadline_ns(DN_POOL_IDLE_NS));
 }
 
@@ -194,6 +278,7 @@ void dn_peers_free(danaus_node *node) {
     for (size_t cursor = 0; (peer = dn_map_next(&node->peers, &cursor));) {
         free_flows(peer);
         dn_queue_drop(&peer->held);
+        free(peer->label);
         free(peer);
     }
     dn_map_free(&node->peers);
@@ -231,6 +316,8 @@ void dn_flow_close(danaus_node *node, danaus_address to) {
     peer->last_flow = NULL;
     dn_wake(node, dn_class_of(DN_CLASS_NODE));
     /* Nobody there waits for what is still in the ring, and it must come back. */
-    if (peer->link)
+    if (peer->far)
+        dn_peer_post(node, to.node, &(dn_frame){.type = DN_FRAME_CREDIT}, NULL);
+    else if (peer->link)
         node->transport->ops->hurry(peer->link);
 }

@@ -19,6 +19,8 @@ typedef struct shipment {
     size_t local_count;
     size_t remote_count;
     dn_queue local; /* copies for this node, when they are large enough to make ahead */
+    uint64_t carrier;
+    dn_buffer stops; /* the nodes that it is yet to be given to, at once */
 } shipment;
 
 static bool is_spawn(const shipment *self) {
@@ -40,7 +42,7 @@ static bool survey(void *context) {
         if (flow && flow->owed >= node->mailbox_bytes)
             return false;
         self->local_count += self->envelope->nodes[i] == node->id;
-        self->remote_count += peer && peer->link;
+        self->remote_count += peer && (peer->link || peer->far);
     }
     return true;
 }
@@ -124,6 +126,22 @@ static void deliver_locally(shipment *self) {
     dn_queue_push(&self->node->loopback, copy);
 }
 
+static void ship_far(shipment *self) {
+    if (self->stops.size)
+        dn_far_send(self->node, self->carrier, &self->packet, (const dn_stop *)self->stops.data,
+                    self->stops.size / sizeof(dn_stop));
+    dn_buffer_free(&self->stops);
+}
+
+static void add_stop(shipment *self, const dn_peer *peer) {
+    if (peer->via != self->carrier)
+        ship_far(self);
+    self->carrier = peer->via;
+    dn_stop stop = {peer->node, self->frame.credit, self->frame.rank,
+                    self->packet.urgent ? DN_STOP_URGENT : 0};
+    dn_put_bytes(&self->stops, &stop, sizeof stop);
+}
+
 static void ship_one(shipment *self, uint64_t id) {
     danaus_node *node = self->node;
     dn_peer *peer = dn_map_get(&node->peers, id);
@@ -141,6 +159,8 @@ static void ship_one(shipment *self, uint64_t id) {
         bill(self, peer);
     if (id == node->id)
         deliver_locally(self);
+    else if (peer->far)
+        add_stop(self, peer);
     else
         node->transport->ops->send(peer->link, &self->packet);
 }
@@ -176,6 +196,7 @@ static danaus_status ship_all(shipment *self, danaus_call **call) {
                                  (danaus_address){envelope->nodes[i], envelope->port}, i);
         ship_one(self, envelope->nodes[i]);
     }
+    ship_far(self);
     return DANAUS_OK;
 }
 

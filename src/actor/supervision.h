@@ -119,6 +119,15 @@ const danaus_cause *dn_supervision_fate(const dn_supervisor *self, danaus_addres
 /* Whether this node adopted that one, and has yet to hear of its end. */
 bool dn_supervision_keeps(const dn_supervisor *self, uint64_t node);
 
+/* Takes back a node that was only out of reach. Returns false if it has ended. */
+static inline bool dn_supervision_pardon(dn_supervisor *self, uint64_t node) {
+    const dn_fate *fate = dn_fates_find(&self->fates, (danaus_address){node, 0});
+    if (fate && fate->cause->kind != DANAUS_CAUSE_UNREACHABLE)
+        return false;
+    dn_fates_remove(&self->fates, (danaus_address){node, 0});
+    return true;
+}
+
 static inline bool dn_actor_may_own(const dn_actor *actor) {
     return actor->state != DN_WINDING_DOWN && actor->state != DN_ENDED;
 }

@@ -1,6 +1,6 @@
 #include <sched.h>
 
-#include "actor/node.h"
+#include "actor/gateway.h"
 #include "base/clock.h"
 #include "base/thread.h"
 
@@ -36,6 +36,8 @@ void dn_lock(danaus_node *node) {
 
 void dn_unlock(danaus_node *node) {
     work(node);
+    if (dn_board_of(node))
+        dn_switchboard_flush(dn_board_of(node));
     dn_loop_alarm(&node->loop, node->supervisor.deadline_ns);
     uint32_t classes = node->to_wake;
     if (classes) {

@@ -137,7 +137,7 @@ danaus_status dn_bulk_acquire(dn_pool *pool, size_t size, dn_bulk **acquired) {
     return DANAUS_OK;
 }
 
-danaus_status dn_bulk_fill(dn_bulk *bulk, const danaus_bytes *parts, size_t count, size_t size) {
+danaus_status dn_bulk_touch(dn_bulk *bulk, size_t size) {
     uint8_t *data = bulk->memory.data;
     size_t needed = (size + PAGE_MASK) & ~(size_t)PAGE_MASK;
     if (needed > bulk->touched) {
@@ -149,8 +149,14 @@ danaus_status dn_bulk_fill(dn_bulk *bulk, const danaus_bytes *parts, size_t coun
 #endif
         bulk->touched = needed;
     }
-    dn_body_write(data, parts, count);
     return DANAUS_OK;
+}
+
+danaus_status dn_bulk_fill(dn_bulk *bulk, const danaus_bytes *parts, size_t count, size_t size) {
+    danaus_status status = dn_bulk_touch(bulk, size);
+    if (!status)
+        dn_body_write(bulk->memory.data, parts, count);
+    return status;
 }
 
 void dn_bulk_return(dn_pool *pool, uint64_t id) {

@@ -54,6 +54,8 @@ uint64_t dn_pool_trim(dn_pool *pool, uint64_t now_ns);
 
 /* A segment with one hold. */
 danaus_status dn_bulk_acquire(dn_pool *pool, size_t size, dn_bulk **bulk);
+/* Gives its first `size` bytes their pages. */
+danaus_status dn_bulk_touch(dn_bulk *bulk, size_t size);
 /* Needs no lock. `size` is that of the body. */
 danaus_status dn_bulk_fill(dn_bulk *bulk, const danaus_bytes *parts, size_t count, size_t size);
 void dn_bulk_return(dn_pool *pool, uint64_t id);

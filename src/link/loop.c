@@ -7,8 +7,9 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-static int subscribe(dn_loop *loop, int fd) {
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.fd = fd};
+static int subscribe(dn_loop *loop, int fd, bool output) {
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET | (output ? EPOLLOUT : 0),
+                                .data.fd = fd};
     return epoll_ctl(loop->epoll_fd, EPOLL_CTL_ADD, fd, &event);
 }
 
@@ -16,7 +17,7 @@ danaus_status dn_loop_open(dn_loop *loop) {
     *loop = (dn_loop){.epoll_fd = epoll_create1(EPOLL_CLOEXEC),
                       .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                       .alarm_ns = DANAUS_FOREVER};
-    if (loop->epoll_fd >= 0 && loop->wake_fd >= 0 && subscribe(loop, loop->wake_fd) == 0)
+    if (loop->epoll_fd >= 0 && loop->wake_fd >= 0 && subscribe(loop, loop->wake_fd, false) == 0)
         return DANAUS_OK;
     return dn_fail_errno("cannot make an event loop");
 }
@@ -30,7 +31,7 @@ void dn_loop_close(dn_loop *loop) {
 }
 
 danaus_status dn_loop_add(dn_loop *loop, dn_watch *watch) {
-    if (subscribe(loop, watch->fd) < 0)
+    if (subscribe(loop, watch->fd, watch->output) < 0)
         return dn_fail_errno("cannot watch descriptor %d", watch->fd);
     dn_map_put(&loop->watches, (uint64_t)watch->fd, watch);
     return DANAUS_OK;

@@ -13,6 +13,7 @@ typedef struct dn_watch {
     /* May run when there is nothing to read. */
     void (*on_readable)(void *context);
     void *context;
+    bool output; /* it also runs when there is room to write again */
 } dn_watch;
 
 typedef struct dn_loop {

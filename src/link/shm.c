@@ -10,7 +10,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 
-#define PROTOCOL UINT32_C(0x444e0001) /* "DN", and the version */
+#define PROTOCOL UINT32_C(0x444e0002) /* "DN", and the version */
 #define RETRY_NS (10 * DN_MILLISECOND)
 
 /* Comes with the sender's bell. The connecting end's comes with the rings too. */
@@ -32,6 +32,14 @@ static socket_name name_of(uint64_t node) {
 
 danaus_status dn_shm_listen(uint64_t node, int *listener) {
     return dn_local_listen(name_of(node).text, SOCK_SEQPACKET, listener);
+}
+
+bool dn_shm_exists(uint64_t node) {
+    int fd;
+    danaus_status status = dn_local_connect(name_of(node).text, SOCK_SEQPACKET, &fd);
+    if (!status)
+        close(fd);
+    return !status || status == DANAUS_EFULL;
 }
 
 void dn_shm_retry_soon(dn_shm *shm) {

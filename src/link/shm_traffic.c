@@ -78,7 +78,9 @@ static void write_record(uint8_t *record, record_kind kind, const dn_packet *pac
     memcpy(record, &(uint64_t){kind}, KIND_BYTES);
     if (packet->head)
         memcpy(record + KIND_BYTES, packet->head, DN_HEAD_BYTES);
-    if (kind == INLINE)
+    if (kind == INLINE && packet->body)
+        memcpy(record + BODY_OFFSET, packet->body, packet->body_size);
+    else if (kind == INLINE)
         dn_body_write(record + BODY_OFFSET, packet->parts, packet->part_count);
     else
         memcpy(record + BODY_OFFSET, &(loan){loan_id, packet->body_size}, sizeof(loan));

@@ -16,6 +16,7 @@ typedef struct dn_packet {
     const void *head; /* DN_HEAD_BYTES */
     const danaus_bytes *parts;
     size_t part_count;
+    const uint8_t *body; /* in place of the parts, if it has been laid out already */
     size_t body_size;
     dn_bulk *bulk;  /* already holds the body, if that is past DN_MAX_INLINE_BODY */
     bool exclusive; /* no other link gets this bulk */
@@ -86,6 +87,8 @@ typedef struct dn_station {
 
 /* The transport within one host: rings in shared memory, set up over a Unix socket. */
 danaus_status dn_shm_listen(uint64_t node, int *listener);
+/* Whether that node, or its listener, is on this machine. */
+bool dn_shm_exists(uint64_t node);
 /* Takes over the listener if it succeeds. */
 danaus_status dn_shm_open(const dn_station *station, int listener, dn_transport **transport);
 

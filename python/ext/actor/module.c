@@ -124,6 +124,7 @@ static bool add_constants(PyObject *module) {
         {"STOPPED", DANAUS_CAUSE_STOPPED},
         {"FAILED", DANAUS_CAUSE_FAILED},
         {"DIED", DANAUS_CAUSE_DIED},
+        {"UNREACHABLE", DANAUS_CAUSE_UNREACHABLE},
         {"REPLY_ERROR", DN_REPLY_ERROR},
         {"REPLY_UNRANKED", DN_REPLY_UNRANKED},
         {"PROC_STARTED", DANAUS_PROC_STARTED},

@@ -22,8 +22,8 @@ static void node_dealloc(NodeObject *self) {
 static PyObject *node_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     danaus_node_options options = {.size = sizeof options, .on_proc_stop = dn_procs_on_stop};
     int listener = -1;
-    if (!PyArg_ParseTuple(args, "s|KiK", &options.name, &options.id, &listener,
-                          &options.controller))
+    if (!PyArg_ParseTuple(args, "s|KiKK", &options.name, &options.id, &listener,
+                          &options.controller, &options.gateway))
         return NULL;
     NodeObject *self = (NodeObject *)PyType_GenericAlloc(type, 0);
     if (!self)
@@ -43,14 +43,20 @@ static PyObject *node_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
 }
 
 static PyObject *node_configure(NodeObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"mailbox_bytes", "message_bytes", "delivery_timeout",
-                            "stop_timeout",  "exit_timeout",  NULL};
+    static char *names[] = {"mailbox_bytes",
+                            "message_bytes",
+                            "delivery_timeout",
+                            "stop_timeout",
+                            "exit_timeout",
+                            "host_timeout",
+                            NULL};
     danaus_node_options options = {.size = sizeof options};
     uint64_t exit_timeout_ns;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "KKO&O&O&", names, &options.mailbox_bytes, &options.message_bytes,
-            dn_convert_timeout, &options.delivery_timeout_ns, dn_convert_timeout,
-            &options.stop_timeout_ns, dn_convert_timeout, &exit_timeout_ns) ||
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "KKO&O&O&|O&", names, &options.mailbox_bytes,
+                                     &options.message_bytes, dn_convert_timeout,
+                                     &options.delivery_timeout_ns, dn_convert_timeout,
+                                     &options.stop_timeout_ns, dn_convert_timeout, &exit_timeout_ns,
+                                     dn_convert_timeout, &options.host_timeout_ns) ||
         !dn_node_check(self))
         return NULL;
     danaus_node_configure(self->node, &options);
@@ -110,6 +116,10 @@ static PyObject *get_id(NodeObject *self, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLongLong(danaus_node_id(self->node));
 }
 
+static PyObject *get_gateway(NodeObject *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLongLong(danaus_node_gateway(self->node));
+}
+
 static PyObject *get_root(NodeObject *self, void *Py_UNUSED(closure)) {
     return dn_port_new(self, danaus_node_root(self->node), true);
 }
@@ -126,6 +136,15 @@ static PyMethodDef methods[] = {
     {"adopt", DN_METHOD(node_adopt), METH_VARARGS, NULL},
     {"proc_ended", DN_METHOD(node_proc_ended), METH_VARARGS, NULL},
     {"inspect", DN_METHOD(node_inspect), METH_VARARGS, NULL},
+    {"reserve", DN_METHOD(dn_network_reserve), METH_NOARGS, NULL},
+    {"listen", DN_METHOD(dn_network_listen), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"new_host", DN_METHOD(dn_network_new_host), METH_NOARGS, NULL},
+    {"locate", DN_METHOD(dn_network_locate), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"abandon_host", DN_METHOD(dn_network_abandon_host), METH_VARARGS, NULL},
+    {"proc_id", DN_METHOD(dn_network_proc_id), METH_VARARGS, NULL},
+    {"claim", DN_METHOD(dn_network_claim), METH_VARARGS, NULL},
+    {"watch", DN_METHOD(dn_network_watch), METH_VARARGS, NULL},
+    {"traffic", DN_METHOD(dn_network_traffic), METH_NOARGS, NULL},
     {"start_proc", DN_METHOD(dn_procs_start), METH_VARARGS | METH_KEYWORDS, NULL},
     {"end_proc", DN_METHOD(dn_procs_end), METH_VARARGS, NULL},
     {"stream_output", DN_METHOD(dn_procs_stream), METH_VARARGS, NULL},
@@ -136,6 +155,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef properties[] = {
     {.name = "id", .get = (getter)get_id},
+    {.name = "gateway", .get = (getter)get_gateway},
     {.name = "root", .get = (getter)get_root},
     {.name = "proc_events", .get = (getter)get_proc_events},
     {0},

@@ -121,6 +121,18 @@ bool dn_message_reply(MessageObject *message, PyObject *value, uint64_t tag);
 PyObject *dn_port_receive(PortObject *port, unsigned what, uint64_t timeout_ns);
 PyObject *dn_port_serve(PortObject *port, PyObject *args);
 
+/* ---- network.c ---- */
+
+PyObject *dn_network_reserve(NodeObject *node, PyObject *unused);
+PyObject *dn_network_listen(NodeObject *node, PyObject *args, PyObject *keywords);
+PyObject *dn_network_new_host(NodeObject *node, PyObject *unused);
+PyObject *dn_network_locate(NodeObject *node, PyObject *args, PyObject *keywords);
+PyObject *dn_network_abandon_host(NodeObject *node, PyObject *args);
+PyObject *dn_network_proc_id(NodeObject *node, PyObject *args);
+PyObject *dn_network_claim(NodeObject *node, PyObject *args);
+PyObject *dn_network_watch(NodeObject *node, PyObject *args);
+PyObject *dn_network_traffic(NodeObject *node, PyObject *unused);
+
 /* ---- procs.c ---- */
 
 void dn_procs_open(NodeObject *node);

@@ -19,7 +19,7 @@ static void a_bad_greeting_is_hung_up_on(void **state) {
     (void)state;
     char name[32];
     snprintf(name, sizeof name, "node/%016" PRIx64, ids[0]);
-    const uint32_t greetings[][4] = {{0x444e0001, 0, 1, 0}, {0x444e0002, 0, 1, 0}};
+    const uint32_t greetings[][4] = {{0x444e0002, 0, 1, 0}, {0x444e0001, 0, 1, 0}};
     const size_t sizes[] = {1, sizeof *greetings - 1, sizeof *greetings};
     int event_fd = eventfd(0, 0);
     for (size_t i = 0; i < DN_COUNT(greetings) * DN_COUNT(sizes) * 3; i++) {
