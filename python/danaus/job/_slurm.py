@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ class _Request:
     meshes: tuple[tuple[str, int], ...]
     python: str
     port: int
+    bind: str | None
     options: tuple[slurm.Option, ...]
 
 
@@ -56,6 +58,7 @@ class SlurmJob(JobTrait):
         qos: str | None = None,
         out_of_cluster: bool = False,
         attach_to: str | None = None,
+        bind_to: str | None = None,
     ) -> None:
         super().__init__()
         named = {
@@ -76,7 +79,8 @@ class SlurmJob(JobTrait):
             slurm.directive(*option)
         sizes = tuple(_checks.mesh_sizes(meshes).items())
         port = _checks.port(monarch_port)
-        self._request = _Request(sizes, os.fspath(python_exe), port, tuple(options))
+        bind = None if bind_to is None else str(ipaddress.ip_address(bind_to))
+        self._request = _Request(sizes, os.fspath(python_exe), port, bind, tuple(options))
         self._timeout = _checks.timeout(job_start_timeout)
         self._out_of_cluster = out_of_cluster
         self._attach_to = attach_to
@@ -94,7 +98,7 @@ class SlurmJob(JobTrait):
         if not (size := sum(count for _, count in request.meshes)):
             raise ValueError("the job has no mesh")
         inside = slurm.enclosing() if client_script is None else None
-        post = Post(self._logs / f".{name}", request.python, request.port)
+        post = Post(self._logs / f".{name}", request.python, request.port, request.bind)
         self._key, self._crew = Key.of_program(), Crew(post, name, size, self._logs)
         post.open(self._key)
         try:

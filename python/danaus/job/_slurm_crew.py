@@ -43,6 +43,7 @@ class Post:
     folder: Path
     python: str
     port: int
+    bind: str | None = None
 
     def open(self, key: Key) -> None:
         try:
@@ -58,7 +59,7 @@ class Post:
 
     def srun(self, crew: str, size: int, *options: str) -> list[str]:
         worker = worker_command(
-            self.python, port=self.port, key_file=self.folder / "key", announce=self.folder / crew
+            self.python, port=self.port, bind=self.bind, key_file=self.folder / "key", announce=self.folder / crew
         )
         return [*_SRUN, *_SURVIVING, f"--nodes={size}", f"--ntasks={size}", *options, "--", *worker]
 

@@ -126,11 +126,12 @@ class SlurmSource(Source):
                 f"{wanted} hosts are needed, and the enclosing Slurm job {self._inside.job} has "
                 f"{len(self._inside.nodes)}: unset SLURM_JOB_ID to ask for new ones"
             )
-        if not self._inside and self._is_exclusive:
-            # With no nodes at all, sbatch's own refusal says more.
-            if 0 < (known := len(slurm.node_states(self._partition))) < wanted:
-                where = f"partition {self._partition}" if self._partition else "cluster"
-                raise JobError(f"{wanted} hosts are needed, and Slurm's {where} has {known} nodes")
+        if self._inside or not self._is_exclusive:
+            return
+        # With no nodes at all, sbatch's own refusal says more.
+        if 0 < (known := len(slurm.node_states(self._partition))) < wanted:
+            where = f"partition {self._partition}" if self._partition else "cluster"
+            raise JobError(f"{wanted} hosts are needed, and Slurm's {where} has {known} nodes")
 
     def start(self, patience: Patience) -> list[str]:
         self._check_size()

@@ -21,6 +21,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--listen", help="an address; by default this host's, with --port")
     parser.add_argument("--port", default=os.environ.get("MONARCH_PORT", "0"))
+    parser.add_argument("--bind", help="an IP address to listen at, if not the one announced")
     parser.add_argument("--key-file", default=os.environ.get(_key.VARIABLE))
     parser.add_argument("--needs", help="a folder that this host must see")
     parser.add_argument("--announce", help="write the address to ANNOUNCE.$SLURM_PROCID")
@@ -74,6 +75,8 @@ def _serve(arguments: argparse.Namespace) -> None:
     if arguments.needs and not os.path.isdir(arguments.needs):
         raise ValueError(f"it does not see {arguments.needs}, which all hosts must share")
     address = arguments.listen or tcp_address(_own_ip(), int(arguments.port))
+    if arguments.bind:
+        address += f"@{tcp_address(arguments.bind, int(arguments.port))}"
     key_file = None
     if address.startswith("tcp://"):
         key_file = os.environ[_key.VARIABLE] = _private_copy(arguments.key_file)
