@@ -91,5 +91,5 @@ def command(
             return max((run.get() for run in runs), default=0)
         finally:
             if kill:
-                job.kill()
+                job._discard()
                 _contexts.kill(_contexts.current())

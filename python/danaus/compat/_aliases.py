@@ -15,7 +15,6 @@ from typing import Any
 PACKAGES = {"monarch": "danaus", "torchft": "danaus.ft"}
 
 _NOT_OFFERED = {
-    "monarch.job": "monarch.job: neither schedulers' jobs nor SQL telemetry",
 }
 
 # Programs reach into these for names that Monarch does not export, such as SupervisionError.

@@ -6,6 +6,7 @@ from functools import partial
 
 from danaus import _settings
 from danaus.actor import HostMesh, attach, attach_to_workers
+from danaus.actor._process import is_started, process
 from danaus.job._key import Key
 from danaus.job._waiting import Patience, Pending
 
@@ -25,7 +26,7 @@ def tcp_address(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-def _knock(address: str) -> Pending | None:
+def knock(address: str) -> Pending | None:
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
@@ -38,7 +39,7 @@ def await_answers(addresses: Sequence[str], patience: Patience) -> None:
     """A worker may be up, and yet behind a firewall or on a network that is not ours."""
     limited = Patience(_settings.seconds("mesh_attach_config_timeout"), patience.cancelled)
     for address in addresses:
-        limited.until(partial(_knock, address))
+        limited.until(partial(knock, address))
 
 
 def attach_meshes(
@@ -57,13 +58,14 @@ def attach_meshes(
     return meshes
 
 
-_routed: set[str] = set()
+def is_routed() -> bool:
+    """Whether it is settled how this process reaches workers. A proc's host settles that."""
+    return is_started() and (not process().is_client or process().via is not None)
 
 
 def route_through(address: str, key: Key | None) -> None:
-    """As `attach`, which may come only once, and before any other use of the API."""
-    if address not in _routed:
+    """As `attach`, which must come before any other use of the API."""
+    if not is_routed():
         if key:
             key.for_attaching()
         attach(address)
-        _routed.add(address)

@@ -104,11 +104,14 @@ def allocate(
     if not os.path.isdir(shared):
         raise ValueError(f"there is no folder {os.fspath(shared)}")
     module, class_name = _SOURCES[on]
-    kind: type[Source] = getattr(import_module(f"{__package__}.{module}"), class_name)
     given = Options(on, options or {})
-    timeout = given.seconds("timeout", kind.timeout)
     wish = Wish(unique_name(name), hosts, gpus or None, Path(shared).absolute(), Key.of_program())
-    source = kind(wish, given)
+    try:
+        kind: type[Source] = getattr(import_module(f"{__package__}.{module}"), class_name)
+        timeout = given.seconds("timeout", kind.timeout)
+        source = kind(wish, given)
+    except ModuleNotFoundError as error:
+        raise JobError(str(error)) from None
 
     allocation = Allocation(source, wish.key.file(), timeout)
     guardian = Guardian(source) if source.needs_guardian else None

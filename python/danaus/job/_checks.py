@@ -23,6 +23,12 @@ def port(value: object) -> int:
     return value
 
 
+def fixed_port(value: object) -> int:
+    if not (number := port(value)):
+        raise ValueError("the port cannot be 0 here, since nothing would tell which one was picked")
+    return number
+
+
 def timeout(value: object) -> float | None:
     if value is not None and not (isinstance(value, int | float) and value >= 0):
         raise ValueError(f"a timeout is a number of seconds or None, not {value!r}")

@@ -1,7 +1,7 @@
 """Named slots for the jobs that the commands work on.
 
-    .monarch/job_state.pkl -> NAME/state.pkl    the current context, and its saved job
-    .monarch/NAME/job.json                      where its job object is defined
+.monarch/job_state.pkl -> NAME/state.pkl    the current context, and its saved job
+.monarch/NAME/job.json                      where its job object is defined
 """
 
 import json
@@ -76,7 +76,7 @@ def kill(name: str) -> bool:
     _find_local_modules()
     if not (job := load_if_present(path)):
         return False
-    job.kill()
+    job._discard()
     path.unlink()
     return True
 

@@ -144,7 +144,9 @@ class _Overseer(Actor):
         commands = procs.spawn("command", _Command, order)
         try:
             with ExitStack() as stack:
-                outputs = _outputs(order, [Point(n, procs.extent) for n in range(len(procs))], stack)
+                outputs = _outputs(
+                    order, [Point(n, procs.extent) for n in range(len(procs))], stack
+                )
                 while True:
                     news: list[_News] = list(commands.news.call().get().values())
                     for (out, err), each in zip(outputs, news, strict=True):
@@ -161,7 +163,9 @@ class _Overseer(Actor):
 
 def _outputs(order: _Order, points: list[Point], stack: ExitStack) -> list[list[_Lines]]:
     if order.output_dir is None:
-        return [[_Lines(partial(_print, each)) for each in (sys.stdout, sys.stderr)] for _ in points]
+        return [
+            [_Lines(partial(_print, each)) for each in (sys.stdout, sys.stderr)] for _ in points
+        ]
     files: dict[Path, BinaryIO] = {}
     outputs = []
     for point in points:

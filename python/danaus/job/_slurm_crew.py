@@ -59,7 +59,11 @@ class Post:
 
     def srun(self, crew: str, size: int, *options: str) -> list[str]:
         worker = worker_command(
-            self.python, port=self.port, bind=self.bind, key_file=self.folder / "key", announce=self.folder / crew
+            self.python,
+            port=self.port,
+            bind=self.bind,
+            key_file=self.folder / "key",
+            announce=self.folder / crew,
         )
         return [*_SRUN, *_SURVIVING, f"--nodes={size}", f"--ntasks={size}", *options, "--", *worker]
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from danaus import _durations
+from danaus.job import _checks
 from danaus.job._key import Key
 from danaus.job._waiting import Patience
 
@@ -49,6 +50,10 @@ class Options:
             return _durations.parse(text + unit) / _durations.SECOND
         except ValueError as error:
             raise ValueError(f"the option {name}: {error}") from None
+
+    def port(self, default: int) -> int:
+        text = self.text("port") or str(default)
+        return _checks.fixed_port(int(text) if text.isdecimal() else text)
 
     def finish(self) -> None:
         if self.rest:

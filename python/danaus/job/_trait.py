@@ -118,7 +118,7 @@ class JobTrait(ABC):
             if cached.can_run(self):
                 self._adopted = cached._adopted or cached
                 return
-            cached.kill()
+            cached._discard()
             os.unlink(os.path.realpath(cached_path))
         self.apply()
         # Before the wait, so that a script that is killed in it leaves a way to end the job.
@@ -144,10 +144,16 @@ class JobTrait(ABC):
             self._kill()
         self._adopted = self._apply_id = None
 
+    def _discard(self) -> None:
+        """As `kill`, but a job that only found its hosts just lets go of them."""
+        with suppress(NotImplementedError):
+            self.kill()
+        self._adopted = self._apply_id = None
+
     def _abandon(self) -> None:
         """For a start that failed, whose own error is the one to report."""
         try:
-            self.kill()
+            self._discard()
         except JobError as error:
             log.warning("The job may be left over: %s", error)
 

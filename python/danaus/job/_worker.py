@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,22 +18,22 @@ from danaus.job import _key
 from danaus.job._addresses import tcp_address
 
 
-def _arguments() -> argparse.Namespace:
+def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--listen", help="an address; by default this host's, with --port")
     parser.add_argument("--port", default=os.environ.get("MONARCH_PORT", "0"))
-    parser.add_argument("--bind", help="an IP address to listen at, if not the one announced")
+    parser.add_argument("--bind", help="an IP address or `any`, to listen elsewhere than announced")
     parser.add_argument("--key-file", default=os.environ.get(_key.VARIABLE))
     parser.add_argument("--needs", help="a folder that this host must see")
     parser.add_argument("--announce", help="write the address to ANNOUNCE.$SLURM_PROCID")
     parser.add_argument("--quiet", action="store_true", help="discard output after the address")
     parser.add_argument("--lifeline", type=int, help="die when this descriptor reaches its end")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def _own_ip() -> str:
     """A cluster's name for a host tends to lead to the network that its hosts have in common."""
-    if chosen := _link.interface() or os.environ.get("DANAUS_POD_IP"):
+    if chosen := _link.interface() or os.environ.get("DANAUS_HOST_IP"):
         return chosen
     with suppress(OSError):
         for *_, (ip, *_) in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
@@ -41,12 +42,19 @@ def _own_ip() -> str:
     return _link.guess_interface()
 
 
+def _own_address(port: int, bind: str | None) -> str:
+    ip = _own_ip()
+    if bind == "any":
+        bind = "::" if ":" in ip else "0.0.0.0"
+    return tcp_address(ip, port) + (f"@{tcp_address(bind, port)}" if bind else "")
+
+
 def _private_copy(path: str | None) -> str:
     """A Secret's file has the modes that Kubernetes gives it, and a job's goes with the job."""
     if not path:
         raise ValueError(f"it has no key: set {_key.VARIABLE}")
     try:
-        return _key.Key(Path(path).read_bytes()).file()
+        return _key.Key(Path(path).expanduser().read_bytes()).file()
     except OSError as error:
         raise ValueError(
             f"it cannot read its key, {path}: {error.strerror}. Do all hosts see that folder?"
@@ -74,18 +82,16 @@ def _serve(arguments: argparse.Namespace) -> None:
         threading.Thread(target=_die_with, args=(arguments.lifeline,), daemon=True).start()
     if arguments.needs and not os.path.isdir(arguments.needs):
         raise ValueError(f"it does not see {arguments.needs}, which all hosts must share")
-    address = arguments.listen or tcp_address(_own_ip(), int(arguments.port))
-    if arguments.bind:
-        address += f"@{tcp_address(arguments.bind, int(arguments.port))}"
+    address = arguments.listen or _own_address(int(arguments.port), arguments.bind)
     key_file = None
     if address.startswith("tcp://"):
         key_file = os.environ[_key.VARIABLE] = _private_copy(arguments.key_file)
     _serving.serve(address, Trust(False, key_file), _settings.seconds("preemption_grace"), announce)
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     try:
-        _serve(_arguments())
+        _serve(_arguments(words))
     except (ValueError, LookupError, OSError, DanausError) as error:
         sys.exit(f"the worker on {socket.gethostname()} cannot run: {error}")
 
