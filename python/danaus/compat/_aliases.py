@@ -14,9 +14,6 @@ from typing import Any
 
 PACKAGES = {"monarch": "danaus", "torchft": "danaus.ft"}
 
-_NOT_OFFERED = {
-}
-
 # Programs reach into these for names that Monarch does not export, such as SupervisionError.
 _INTERNALS = (
     "monarch._rust_bindings.monarch_hyperactor.channel",
@@ -28,10 +25,17 @@ _INTERNALS = (
     "monarch._src.actor.host_mesh",
     "monarch._src.actor.proc_mesh",
 )
+# And these are, in Danaus, the public modules themselves.
+_MOVED = {
+    "monarch._src.job.job": "danaus.job",
+    "monarch._src.job.kubernetes": "danaus.job.kubernetes",
+    "monarch._src.job.process": "danaus.job",
+    "monarch._src.job.slurm": "danaus.job",
+}
 
 
 def _is_internal(name: str) -> bool:
-    return any(f"{internal}.".startswith(f"{name}.") for internal in _INTERNALS)
+    return any(f"{internal}.".startswith(f"{name}.") for internal in (*_INTERNALS, *_MOVED))
 
 
 def _internal_attribute(name: str) -> Any:
@@ -43,6 +47,8 @@ def _internal_attribute(name: str) -> Any:
 
 
 def _ours(name: str) -> str | None:
+    if name in _MOVED:
+        return _MOVED[name]
     package, dot, rest = name.partition(".")
     return PACKAGES[package] + dot + rest if package in PACKAGES else None
 
@@ -54,8 +60,6 @@ class _Importer:
         ours = _ours(name)
         if ours is None:
             return None
-        if name in _NOT_OFFERED:
-            raise ModuleNotFoundError(f"Danaus does not offer {_NOT_OFFERED[name]}", name=name)
         if not (_is_internal(name) if name.startswith("monarch._") else find_spec(ours)):
             return None
         return ModuleSpec(name, self, is_package=name not in _INTERNALS)  # type: ignore[arg-type]
@@ -67,7 +71,7 @@ class _Importer:
         name = placeholder.__name__
         if name in _INTERNALS:
             vars(placeholder)["__getattr__"] = _internal_attribute
-        elif name in PACKAGES or not _is_internal(name):
+        elif name in PACKAGES or name in _MOVED or not _is_internal(name):
             alias(name)
 
 

@@ -85,8 +85,9 @@ def test_install_refuses_to_mix_with_the_real_package(python):
     ("statement", "message"),
     [
         ("import monarch.simulator", "No module named 'monarch.simulator'"),
-        ("import monarch._src.job", "No module named 'monarch._src.job'"),
-        ("from monarch.job import TelemetryConfig", "does not offer monarch.job"),
+        ("import monarch._src.tools", "No module named 'monarch._src.tools'"),
+        ("from monarch.job.spmd import serve; serve([])", "does not offer serve"),
+        ("from monarch._src.job.job import shell; shell(None)", "does not offer shell"),
         ("from monarch._src.actor.future import Task", "cannot import name 'Task'"),
     ],
 )
