@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from danaus import _device
+from danaus import _device, _link
 from danaus.errors import UsageError
 
 if TYPE_CHECKING:
@@ -44,11 +44,23 @@ def open_driver() -> "_device.Driver":
     return _device.open()
 
 
+def network() -> dict[str, str]:
+    """Keeps NCCL and RCCL, which ask no peer for a key, to the interface that the run uses."""
+    address = _link.interface()
+    name = _link.interface_name(address) if address else "lo"
+    return {"NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", f"={name}")}
+
+
+def holds(tensor: "torch.Tensor") -> bool:
+    """Whether it is on a GPU of either vendor."""
+    return tensor.is_cuda
+
+
 def place_of(tensor: "torch.Tensor") -> tuple[int, int]:
     """The tensor's GPU, and the driver's handle for this thread's current stream there."""
     import torch
 
-    if not tensor.is_cuda:
+    if not holds(tensor):
         raise ValueError(f"the tensor is not on the CPU or a GPU, but on {tensor.device}")
     return tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream
 
@@ -57,5 +69,5 @@ def settle(tensor: "torch.Tensor") -> None:
     """Waits for all that is queued on the tensor's GPU, on any stream and by any thread."""
     import torch
 
-    if tensor.is_cuda:
+    if holds(tensor):
         torch.cuda.synchronize(tensor.device)

@@ -10,15 +10,16 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import torch
 
 from danaus import _heal
+from danaus.ft import _staging
 from danaus.ft._state import Parcel, State
-from danaus.ft._tensors import bytes_of, shard
+from danaus.ft._tensors import buffers_of, bytes_of, shard
 
 _log = logging.getLogger("danaus.ft")
 
@@ -86,8 +87,12 @@ class Donor:
             self._published.clear()
             while self._copies:
                 self._copies.pop().result()
+            if not self.followed:
+                _staging.release()
 
-    def record(self, commits: int, result: Sequence[torch.Tensor], awaited: bool) -> None:
+    def record(
+        self, commits: int, find: Callable[[], Sequence[torch.Tensor]], awaited: bool
+    ) -> None:
         """Keeps the result of the commit that leads to `commits`, if a joiner will replay it.
 
         One that is `awaited` is published at once, since the next step waits for that joiner.
@@ -98,13 +103,14 @@ class Donor:
         if pin is None or pin > key:
             self._staging = None
             return
+        result = find()
         self._logged.append((key, sum(shard(tensor).nbytes for tensor in result)))
         # One result is always allowed: without it no large model could heal outside the quorum.
         while len(self._logged) > 1 and sum(size for _, size in self._logged) > self._log_bytes:
             self._outlet.drop_readers(self._logged.popleft()[0])
         with self._timed(), self._sparing_the_loop(key):
             if awaited:
-                self._outlet.publish(key, [bytes_of(tensor) for tensor in result])
+                self._outlet.publish(key, buffers_of(result))
             else:
                 self._publish_later(key, self._stage(result))
 
@@ -146,7 +152,10 @@ class Donor:
     def _stage(self, result: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The loop may overwrite a result at once, and memory that has been used before takes a
         copy several times as fast as a new parcel does."""
-        sizes = [shard(tensor).nbytes for tensor in result]
+        shards = [shard(tensor) for tensor in result]
+        if all(map(_staging.is_movable, shards)):
+            return _staging.download(shards)
+        sizes = [local.nbytes for local in shards]
         if self._staging is None or len(self._staging) < sum(sizes):
             self._staging = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
         staged: Sequence[torch.Tensor] = self._staging[: sum(sizes)].split(sizes)
@@ -157,7 +166,7 @@ class Donor:
     def _publish_later(self, key: int, tensors: Sequence[torch.Tensor]) -> None:
         def publish() -> None:
             with self._sparing_the_loop(key):
-                self._outlet.publish(key, [bytes_of(tensor) for tensor in tensors])
+                self._outlet.publish(key, buffers_of(tensors))
 
         self._copies.append(self._copier.submit(publish))
 

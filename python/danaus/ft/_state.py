@@ -15,7 +15,16 @@ from typing import Any
 import torch
 
 from danaus import _heal
-from danaus.ft._tensors import Landing, bytes_of, from_bytes, shard, sharded, sharding
+from danaus.ft._tensors import (
+    Landing,
+    buffers_of,
+    bytes_of,
+    from_bytes,
+    shard,
+    sharded,
+    sharding,
+    witness_of,
+)
 
 # Counters and rates are no larger than this.
 _SMALL_BYTES = 256
@@ -141,12 +150,12 @@ class State:
 
     def digest(self) -> int | None:
         tensors = self.tensors(shared=True)
-        return _heal.checksum([bytes_of(tensor) for tensor in tensors]) if tensors else None
+        return _heal.checksum([witness_of(tensor) for tensor in tensors]) if tensors else None
 
     def local_parts(self, recent: bool = False) -> list[Any]:
         tensors, outline = self.outline(recent)
         in_place = [] if recent else self.in_place(shared=False)
-        return [*map(bytes_of, in_place + tensors), outline]
+        return [*buffers_of(in_place + tensors), outline]
 
     def outline(self, recent: bool = False) -> tuple[list[torch.Tensor], bytes]:
         shared, local = {} if recent else self._save(shared=True), self._save(shared=False)

@@ -1,10 +1,16 @@
 """Plain tensors and DTensors, treated alike."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from danaus import _gpu
+from danaus.ft import _staging
+
+_ROW_BYTES = 16384
 
 
 def derive_seed(*numbers: int) -> int:
@@ -44,7 +50,38 @@ def bytes_of(tensor: torch.Tensor) -> Any:
     local = shard(tensor)
     if not _is_addressable(local):
         local = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
-    return local.as_strided([local.numel()], [1]).view(torch.uint8).numpy()
+    return _as_bytes(local).numpy()
+
+
+def _as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8)
+
+
+def buffers_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """As `bytes_of` for each, from any thread, and at the full speed of a GPU's link."""
+    shards = [shard(tensor) for tensor in tensors]
+    movable = [_staging.is_movable(local) for local in shards]
+    copies = iter(_staging.download(list(itertools.compress(shards, movable))))
+    buffers = []
+    for local, moved in zip(shards, movable, strict=True):
+        if not moved:
+            _gpu.settle(local)
+        buffers.append(bytes_of(next(copies) if moved else local))
+    return buffers
+
+
+def witness_of(tensor: torch.Tensor) -> Any:
+    """A buffer that changes if the shard does. A GPU sums its rows, so that little need leave it."""
+    local = shard(tensor)
+    if not _staging.is_movable(local):
+        return bytes_of(local)
+    data = _as_bytes(local)
+    if data.storage_offset() % torch.int32.itemsize:
+        data = data.clone()
+    rows = len(data) // _ROW_BYTES
+    words = data[: rows * _ROW_BYTES].view(torch.int32).view(rows, _ROW_BYTES // 4)
+    sums = words.sum(1, dtype=torch.int32)
+    return bytes_of(torch.cat([_as_bytes(sums), data[rows * _ROW_BYTES :]]))
 
 
 def from_bytes(data: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
@@ -57,12 +94,22 @@ class Landing:
     def __init__(self, targets: Sequence[torch.Tensor]) -> None:
         self._targets = [shard(target) for target in targets]
         self._parts: list[torch.Tensor] = []
+        # The indices of the parts that wait on the host for a GPU's tensor.
+        self._staged: list[int] = []
 
     def allocate(self, sizes: Sequence[int]) -> list[Any]:
+        self._parts = []
+        fitting = {
+            i: target
+            for i, (target, size) in enumerate(zip(self._targets, sizes, strict=False))
+            if target.nbytes == size
+        }
+        places = {i: target for i, target in fitting.items() if _is_addressable(target)}
+        self._staged = [i for i, target in fitting.items() if _staging.is_movable(target)]
+        room = _staging.room_for([fitting[i] for i in self._staged])
+        places.update(zip(self._staged, room, strict=True))
         self._parts = [
-            self._targets[i]
-            if i < len(self._targets) and self._fits(self._targets[i], size)
-            else torch.empty(size, dtype=torch.uint8, device="cpu")
+            places[i] if i in places else torch.empty(size, dtype=torch.uint8, device="cpu")
             for i, size in enumerate(sizes)
         ]
         return [bytes_of(part) for part in self._parts]
@@ -78,10 +125,8 @@ class Landing:
 
     def settle(self) -> None:
         """Fills the targets that could not be written directly."""
-        for target, part in zip(self._targets, self._parts, strict=False):
-            if part is not target:
+        staged = set(self._staged)
+        _staging.upload([self._targets[i] for i in staged], [self._parts[i] for i in staged])
+        for i, (target, part) in enumerate(zip(self._targets, self._parts, strict=False)):
+            if part is not target and i not in staged:
                 target.copy_(from_bytes(part, target.dtype, target.shape))
-
-    @staticmethod
-    def _fits(target: torch.Tensor, size: int) -> bool:
-        return target.nbytes == size and _is_addressable(target)

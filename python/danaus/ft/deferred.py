@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from danaus import _collective
+from danaus import _collective, _gpu
 from danaus.ft._buckets import DEFAULT_BUCKET_BYTES, Bucket, Flat, make_buckets
 from danaus.ft._reduction import Reduction
 from danaus.ft._tensors import derive_seed, shard, sharded, sharding
@@ -47,14 +47,36 @@ class _Sums:
         self._parts: list[_Part] = []
         self._spare: list[Flat] = []
         self.awaited = 0
+        self.kept: list[torch.Tensor] = []
+        """The gradients as backward left them, while they may turn out to be the result."""
+
+    def keep(self) -> None:
+        self.kept = self._detach_gradients()
+
+    def spill(self, tokens: int) -> torch.Tensor:
+        """Makes a sum of the kept gradients, which are to be added to others after all."""
+        kept, self.kept = self.kept, []
+        return self._add(0, kept).mul_(tokens)
+
+    def whole_result(self) -> torch.Tensor:
+        if self.kept:
+            torch._foreach_copy_(self.result.views, self.kept)
+            self.kept = []
+        return self.result.whole
 
     def take(self, leaf: int) -> torch.Tensor:
         """Moves the parameters' gradients in, and gives the sum that now holds them."""
+        return self._add(leaf, self._detach_gradients())
+
+    def _detach_gradients(self) -> list[torch.Tensor]:
         gradients = [
             torch.zeros_like(view) if parameter.grad is None else shard(parameter.grad.to_dense())
             for parameter, view in zip(self.bucket.parameters, self._grad.views, strict=True)
         ]
         self.drop_grads()
+        return gradients
+
+    def _add(self, leaf: int, gradients: list[torch.Tensor]) -> torch.Tensor:
         if part := self._partner(leaf, leaf + 1):
             torch._foreach_add_(part.flat.views, gradients)
             self._widen(part, leaf, leaf + 1)
@@ -65,18 +87,23 @@ class _Sums:
             self._parts.append(part)
         return part.flat.whole
 
-    def reduce(self, group: _collective.Group, tokens: int) -> _collective.Work:
+    def reduce(self, reduction: Reduction, tokens: int) -> None:
         result = self.result.whole
         if self._leaves:
             parts = [(part.start, part.stop, part.flat.whole) for part in self._parts]
-            return group.allreduce_tree(parts, result, self._leaves, op="avg", weight=tokens)
-        total = self._parts[0].flat.whole if self._parts else None
-        return group.allreduce(total, result, op="avg", weight=tokens)
+            reduction.works.append(
+                reduction.group.allreduce_tree(parts, result, self._leaves, op="avg", weight=tokens)
+            )
+        else:
+            reduction.average(self._parts[0].flat.whole if self._parts else None, result, tokens)
 
     def fill_grads(self) -> None:
-        if self._grad is not self.result:
+        parameters, gradients = self.bucket.parameters, self._grads
+        if self.kept:
+            gradients = list(map(sharded, self.kept, map(sharding, parameters)))
+        elif self._grad is not self.result:
             self._grad.whole.copy_(self.result.whole)
-        for parameter, gradient in zip(self.bucket.parameters, self._grads, strict=True):
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
 
     def drop_grads(self) -> None:
@@ -86,6 +113,7 @@ class _Sums:
     def clear(self) -> None:
         self._spare += [part.flat for part in self._parts]
         self._parts.clear()
+        self.kept = []
 
     def _partner(self, start: int, stop: int) -> _Part | None:
         """The part that those leaves are to be added to."""
@@ -111,7 +139,8 @@ class _Sums:
 class _Microbatch:
     number: int
     tokens: int
-    loss: float
+    # Reading it before backward is queued would leave a GPU idle.
+    loss: torch.Tensor
     # Each bucket's sum with this microbatch in it, added up: not finite if any element is not.
     probes: list[torch.Tensor]
 
@@ -165,8 +194,9 @@ class DataParallel:
         # Set during a backward pass.
         self._backward: tuple[Step, _Microbatch] | None = None
         self._taken = 0
-        results = [sums.result.whole for sums in self._sums]
-        replay = Replay(lambda _: results, self._replay)
+        # On a GPU, two copies of the gradients would take a good part of a lone replica's step.
+        self._may_keep = not exact and all(map(_gpu.holds, trained))
+        replay = Replay(lambda _: [sums.whole_result() for sums in self._sums], self._replay)
         member.set_terms(microbatches=microbatches, exact=exact, replay=replay)
         if exact:
             torch.set_num_threads(threads)
@@ -209,10 +239,9 @@ class DataParallel:
     def _tokens(self) -> int:
         return sum(done.tokens for done in self._done)
 
-    @property
     def _loss(self) -> float | None:
         tokens = self._tokens
-        return sum(done.loss * done.tokens for done in self._done) / tokens if tokens else None
+        return sum(d.loss.item() * d.tokens for d in self._done) / tokens if tokens else None
 
     def _culprit(self) -> int | None:
         if len(self._done) == 1:
@@ -222,6 +251,7 @@ class DataParallel:
 
     def _compute(self, forward: _Forward, step: Step) -> None:
         self._abandon_reduction()
+        self._spill()
         number = step.batches[len(self._done)]
         if self._exact:
             self._reseed(number)
@@ -231,8 +261,13 @@ class DataParallel:
         loss, tokens = forward(number)
         if tokens < 0:
             raise ValueError(f"microbatch {number} cannot have {tokens} tokens")
-        microbatch = _Microbatch(number, tokens, shard(loss).item(), [])
+        microbatch = _Microbatch(number, tokens, shard(loss).clone(), [])
         self._done.append(microbatch)
+        if self._may_keep and tokens and len(step.replicas) == len(step.batches) == 1:
+            loss.backward()
+            for sums in self._sums:
+                sums.keep()
+            return
         if len(self._done) == len(step.batches):
             self._reduction = Reduction(self._member, step)
         self._backward, self._taken = (step, microbatch), 0
@@ -263,7 +298,7 @@ class DataParallel:
             if len(step.batches) > 1 or self._exact:
                 microbatch.probes.append(total.sum())
             if self._reduction and stop < len(self._sums):
-                self._reduction.works.append(sums.reduce(self._member.group, self._tokens))
+                sums.reduce(self._reduction, self._tokens)
         self._taken = stop
 
     def _reduce(self, step: Step) -> Reduction:
@@ -271,10 +306,18 @@ class DataParallel:
         if self._reduction is None or self._reduction.epoch != step.epoch:
             self._abandon_reduction()
             self._reduction = Reduction(self._member, step)
-        works = self._reduction.works
-        for sums in self._sums[len(works) :]:
-            works.append(sums.reduce(self._member.group, self._tokens))
+        if len(step.replicas) == 1 and self._sums[0].kept:
+            self._reduction.unreduced = [kept for sums in self._sums for kept in sums.kept]
+            return self._reduction
+        self._spill()
+        for sums in self._sums[len(self._reduction.works) :]:
+            sums.reduce(self._reduction, self._tokens)
         return self._reduction
+
+    def _spill(self) -> None:
+        for sums in self._sums:
+            if sums.kept:
+                self._done[0].probes.append(sums.spill(self._tokens).sum())
 
     def _abandon_reduction(self) -> None:
         reduction, self._reduction = self._reduction, None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -570,7 +571,7 @@ class Member:
         # The last result may have another form, and a joiner can as well fetch the final state.
         if self._replay and not voted.last:
             admits = not all(peer.holder for peer in after.members)
-            self._donor.record(after.commits, self._replay.result(voted.commits), admits)
+            self._donor.record(after.commits, partial(self._replay.result, voted.commits), admits)
         return Commit(
             step=after.step,
             number=after.commits,

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from danaus import _collective
+from danaus.errors import AbortedError
 from danaus.ft._c10d import Collectives, reduce_op_of
 from danaus.ft._work import Work
 
@@ -21,6 +22,10 @@ else:
     _TorchProcessGroup = dist.ProcessGroup
 
 _TIMEOUT = timedelta(seconds=60)
+
+
+def _duration(timeout: float | timedelta) -> timedelta:
+    return timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
 
 
 def create_store_client(store_addr: str, timeout: timedelta) -> Store:
@@ -250,12 +255,14 @@ class ProcessGroupWrapper(ProcessGroup):
 class ProcessGroupGloo(ProcessGroupWrapper):
     """Danaus's own collectives, over shared memory. Gloo itself is not used."""
 
+    _direct = False
+
     def __init__(self, timeout: timedelta = _TIMEOUT, pg: ProcessGroup | None = None) -> None:
         super().__init__(timeout, pg)
         self._adopted = False
 
     def _adopt(self, group: _collective.Group) -> bool:
-        self._pg = Collectives(group, self._timeout)
+        self._pg = Collectives(group, self._timeout, self._direct)
         self._adopted = True
         return True
 
@@ -266,7 +273,7 @@ class ProcessGroupGloo(ProcessGroupWrapper):
     def _create_pg(self, store: Store, rank: int, world_size: int) -> Collectives:
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is not one of {world_size}")
-        collectives = Collectives(_collective.Group(), self._timeout)
+        collectives = Collectives(_collective.Group(), self._timeout, self._direct)
         group = collectives.group
         store.set(str(rank), group.address)
         group.configure(1, [store.get(str(member)).decode() for member in range(world_size)])
@@ -285,10 +292,45 @@ class ProcessGroupBabyGloo(ProcessGroupGloo):
     """Needs no child process, since Danaus's collectives can always be aborted."""
 
     def __init__(self, timeout: float | timedelta = 60.0) -> None:
-        super().__init__(timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout))
+        super().__init__(_duration(timeout))
 
     def getBackendName(self) -> str:
         return "torchft-baby-gloo"
+
+
+class ProcessGroupNCCL(ProcessGroupGloo):
+    """NCCL, or RCCL on ROCm, for tensors on GPUs. The rest go as in `ProcessGroupGloo`, as does all
+    that the library cannot serve."""
+
+    _direct = True
+
+    def __init__(self, timeout: timedelta = _TIMEOUT) -> None:
+        super().__init__(timeout)
+        self._aborted: Exception | None = None
+
+    def configure(self, *arguments: Any, **named: Any) -> None:
+        super().configure(*arguments, **named)
+        self._aborted = None
+
+    def abort(self, errored: bool = True) -> None:
+        self._aborted = AbortedError("the process group was aborted")
+        super().abort(errored)
+
+    def errored(self) -> Exception | None:
+        return self._aborted
+
+    def getBackendName(self) -> str:
+        return "torchft-nccl"
+
+
+class ProcessGroupBabyNCCL(ProcessGroupNCCL):
+    """Has no child process: an abort that hangs ends this one, by a deadline."""
+
+    def __init__(self, timeout: float | timedelta = 60.0) -> None:
+        super().__init__(_duration(timeout))
+
+    def getBackendName(self) -> str:
+        return "torchft-baby-nccl"
 
 
 class _NotOffered(ProcessGroup):
@@ -299,15 +341,7 @@ class _NotOffered(ProcessGroup):
         )
 
 
-class ProcessGroupNCCL(_NotOffered):
-    """Not offered."""
-
-
 class ProcessGroupXCCL(_NotOffered):
-    """Not offered."""
-
-
-class ProcessGroupBabyNCCL(_NotOffered):
     """Not offered."""
 
 

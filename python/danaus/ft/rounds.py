@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 
-from danaus import _collective
 from danaus.ft._buckets import DEFAULT_BUCKET_BYTES, Bucket, make_buckets
 from danaus.ft._reduction import Reduction
 from danaus.ft._tensors import sharded, sharding
@@ -55,12 +54,13 @@ class _Weights:
         if as_difference:
             torch.sub(self.agreed.whole, self.sent.whole, out=self.sent.whole)
 
-    def reduce(self, group: _collective.Group, weight: int) -> _collective.Work:
+    def reduce(self, reduction: Reduction, weight: int) -> None:
         sent, result = self.sent.whole if weight else None, self.result.whole
         if not self.residuals:
-            return group.allreduce(sent, result, op="avg", scale=weight, weight=weight)
+            reduction.average(sent, result, weight, scale=weight)
+            return
         residual, next_residual = self.residuals if weight else (None, None)
-        return group.allreduce_quantized(
+        work = reduction.group.allreduce_quantized(
             sent,
             result,
             residual=residual,
@@ -69,6 +69,7 @@ class _Weights:
             scale=weight,
             weight=weight,
         )
+        reduction.works.append(work)
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,8 @@ class _Rounds:
         self._reduction = Reduction(self._member, step)
         carried = self._carried
         weight = sum(taken.tokens for taken in carried) or len(carried) or int(step.contributing)
-        self._reduction.works += [weights.reduce(self._member.group, weight) for weights in synced]
+        for weights in synced:
+            weights.reduce(self._reduction, weight)
         return self._reduction
 
     @property
@@ -245,12 +247,10 @@ class _Rounds:
         """None if the run is over, or if there are more steps to take first."""
         while (step := self._current(self._member.refresh())) is not None and not self._left(step):
             reduction, carried = self._reduce(step), self._carried
-            known = [(t.loss, t.tokens or 1) for t in carried if t.loss is not None]
-            loss = sum(x * n for x, n in known) / sum(n for _, n in known) if known else None
             partly = self._ledger and (self._delay or self._cut_short)
             tokens = sum(taken.tokens for taken in carried)
             used, guilty = len(carried) if partly else None, self._culprit() is not None
-            decision = reduction.vote(self._culprit, tokens, loss, used, guilty)
+            decision = reduction.vote(self._culprit, tokens, self._loss, used, guilty)
             self._reduction = None
             if decision.commit:
                 self._apply(step)
@@ -258,6 +258,10 @@ class _Rounds:
                 self._late, self._measured, self._cut_short = len(self._taken), None, False
                 return decision.commit
         return None
+
+    def _loss(self) -> float | None:
+        known = [(t.loss, t.tokens or 1) for t in self._carried if t.loss is not None]
+        return sum(x * n for x, n in known) / sum(n for _, n in known) if known else None
 
     def _culprit(self) -> int | None:
         spoiled = (t for t in self._carried if t.loss is not None and not math.isfinite(t.loss))

@@ -8,6 +8,8 @@ import socket
 import sys
 from importlib.util import find_spec
 
+from danaus import _gpu
+from danaus._gpu import masks
 from danaus.actor import run_on_main_thread
 from danaus.replicas import Seat
 from danaus.replicas.job import Report
@@ -31,6 +33,10 @@ class Script:
     def __init__(self, command: list[str], run_id: str, seat: Seat, report: Report) -> None:
         self._command = command
         os.environ.update({name: str(value) for name, value in _variables(seat, run_id).items()})
+        if _gpu.platform() != "cpu":
+            # The script finds its GPU by LOCAL_RANK.
+            first = seat.host_index - seat.local_rank
+            os.environ.update(masks.narrowed(first, seat.local_ranks) | _gpu.network())
         self._store = _serve_store(seat)
         heals = logging.getLogger("danaus.ft.heals")
         heals.setLevel(logging.INFO)

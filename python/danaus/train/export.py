@@ -33,7 +33,7 @@ def sample(llama: LlamaForCausalLM, prompt: torch.Tensor, seed: int) -> str:
     half = max(llama.config.max_position_embeddings // 2, 1)
     tokens = prompt[:_PROMPT_TOKENS].tolist()
     while len(tokens) < _SAMPLE_TOKENS:
-        context = torch.tensor([tokens[-half:]])
+        context = torch.tensor([tokens[-half:]], device=llama.device)
         longer = llama.generate(
             context,
             attention_mask=torch.ones_like(context),

@@ -1,12 +1,13 @@
 """transformers' Llama: building it, sharding it, and giving it its first weights."""
 
 import hashlib
+from contextlib import nullcontext
 
 import torch
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from danaus.train import linear
+from danaus.train import device, linear
 from danaus.train.presets import Preset
 from danaus.train.ranks import Ranks, shard, whole
 
@@ -29,26 +30,34 @@ def build(preset: Preset, seq_len: int, ranks: Ranks) -> LlamaForCausalLM:
     )
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
-    model.to_empty(device="cpu")
-    model.tie_weights()
-    # Its buffers are computed, not learnt.
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    if linear.pays():
+    precision = device.precision(ranks.device)
+    if ranks.device == device.CPU and precision == torch.float32 and linear.pays():
         linear.use_onednn(model)
+    if preset.recomputes:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    # Sharding comes before any memory, so that no rank ever holds the whole model.
     if ranks.mesh is not None:
+        policy = MixedPrecisionPolicy()
+        if precision != torch.float32:
+            policy = MixedPrecisionPolicy(param_dtype=precision, reduce_dtype=torch.float32)
         for module in (*model.model.layers, model):
-            fully_shard(module, mesh=ranks.mesh)
+            fully_shard(module, mesh=ranks.mesh, mp_policy=policy)
+    model.to_empty(device=ranks.device)
+    if preset.tied:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    # Its buffers are computed, not learnt.
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(ranks.device)
     return model
 
 
 def initialize(model: torch.nn.Module, seed: int, ranks: Ranks) -> None:
-    """Sets weights that follow from the seed alone, however the model is sharded."""
-    generator = torch.Generator().manual_seed(seed)
+    """Sets weights that follow from the seed and the kind of device, however the model is sharded."""
+    generator = torch.Generator(ranks.device).manual_seed(seed)
     for parameter in model.parameters():
         if parameter.ndim == 1:
             shard(parameter).fill_(1)
         else:
-            values = torch.empty(parameter.shape).normal_(
+            values = torch.empty(parameter.shape, device=ranks.device).normal_(
                 0, _INITIAL_DEVIATION, generator=generator
             )
             shard(parameter).copy_(ranks.share_of(values))
@@ -56,8 +65,15 @@ def initialize(model: torch.nn.Module, seed: int, ranks: Ranks) -> None:
 
 def loss(model: torch.nn.Module, sequences: torch.Tensor) -> torch.Tensor:
     """The mean cross-entropy of each token but the first, given those before it."""
-    logits = model(input_ids=sequences[:, :-1], use_cache=False).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), sequences[:, 1:].flatten())
+    where = next(model.parameters()).device
+    if where.type == "cuda":
+        # From ordinary memory, the copy would wait for the last step's kernels.
+        sequences = sequences.pin_memory().to(where, non_blocking=True)
+    precision = device.precision(where)
+    with torch.autocast(where.type, precision) if precision != torch.float32 else nullcontext():
+        logits = model(input_ids=sequences[:, :-1], use_cache=False).logits
+    labels = sequences[:, 1:].flatten()
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels)
 
 
 def fragments(model: LlamaForCausalLM, count: int) -> list[list[torch.nn.Parameter]]:
@@ -74,7 +90,7 @@ def fragments(model: LlamaForCausalLM, count: int) -> list[list[torch.nn.Paramet
 
 
 def gathered(model: LlamaForCausalLM, preset: Preset, ranks: Ranks) -> LlamaForCausalLM | None:
-    """The model, unsharded, in rank 0. All ranks must call it."""
+    """The model, unsharded, in rank 0; if it was sharded, on the CPU. All ranks must call it."""
     if ranks.mesh is None:
         return model
     copy = build(preset, model.config.max_position_embeddings, Ranks()) if ranks.rank == 0 else None
@@ -85,9 +101,17 @@ def gathered(model: LlamaForCausalLM, preset: Preset, ranks: Ranks) -> LlamaForC
     return copy
 
 
+def move_for_inference(model: LlamaForCausalLM, where: torch.device) -> None:
+    """In the type of its passes, since fp32 may not fit beside this rank's shards."""
+    if model.device != where:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(where, device.precision(where))
+        model.to(where)
+
+
 def digest(model: torch.nn.Module) -> str:
     """The SHA-256 of all the weights' bytes, in the model's order. All ranks must call it."""
     sha256 = hashlib.sha256()
     for parameter in model.parameters():
-        sha256.update(whole(parameter).numpy().data)
+        sha256.update(whole(parameter).cpu().numpy().data)
     return sha256.hexdigest()

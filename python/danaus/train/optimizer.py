@@ -43,25 +43,30 @@ class Optimizer:
         for moment in self.means + self.squares:
             moment.zero_()
 
-    def update(self, step: int) -> bool:
+    def update(self, step: int) -> torch.Tensor:
         """Applies `.grad` as the update that follows `step` others. All ranks must call it.
 
-        Changes nothing, and returns False, if the gradient is not finite.
+        Changes nothing, and gives False, if the gradient is not finite. It waits for no GPU.
         """
         gradients = [shard(p.grad) for p in self._parameters if p.grad is not None]
         norm = self._norm(gradients)
-        if not math.isfinite(norm):
-            return False
+        finite = norm.isfinite()
+        # The kernel divides by this in the same pass, which clips for nothing.
+        divisor: torch.Tensor | None = (norm / MAX_NORM).clamp(min=1).float()
+        if norm.is_cpu and not finite:
+            return finite
+        if norm.is_cpu and norm <= MAX_NORM:
+            divisor = None
         adamw(
             self._weights,
             gradients,
             self.means,
             self.squares,
             [],
-            list(torch.full((len(gradients),), float(step)).unbind()),
+            list(torch.full((len(gradients),), float(step), device=norm.device).unbind()),
             fused=True,
-            # The kernel divides by this in the same pass, which clips for nothing.
-            grad_scale=torch.tensor(norm / MAX_NORM) if norm > MAX_NORM else None,
+            grad_scale=divisor,
+            found_inf=None if norm.is_cpu else (~finite).float(),
             amsgrad=False,
             beta1=BETAS[0],
             beta2=BETAS[1],
@@ -70,10 +75,9 @@ class Optimizer:
             eps=EPSILON,
             maximize=False,
         )
-        return True
+        return finite
 
-    def _norm(self, gradients: list[torch.Tensor]) -> float:
-        norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
-        square = norms.double().square().sum()
+    def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        square = torch.stack(torch._foreach_norm(gradients)).double().square().sum()
         self._ranks.add_up(square)
-        return math.sqrt(square.item())
+        return square.sqrt()

@@ -15,6 +15,8 @@ class Preset:
     seq_len: int
     lr: float
     tied: bool = False
+    recomputes: bool = False
+    """Keeps only each layer's input for backward, which computes the rest again."""
 
     @property
     def parameters(self) -> int:
@@ -30,5 +32,7 @@ PRESETS = {
     "llama3-1b": Preset(
         2048, 16, 32, 8, 8192, 128_256, batch_size=1, seq_len=2048, lr=4e-4, tied=True
     ),
-    "llama3-8b": Preset(4096, 32, 32, 8, 14_336, 128_256, batch_size=1, seq_len=2048, lr=3e-4),
+    "llama3-8b": Preset(
+        4096, 32, 32, 8, 14_336, 128_256, batch_size=1, seq_len=2048, lr=3e-4, recomputes=True
+    ),
 }

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from danaus.replicas import Seat
+from danaus.train.device import CPU
 
 _Answer = TypeVar("_Answer")
 
@@ -20,11 +21,12 @@ class Ranks:
     count: int = 1
     mesh: DeviceMesh | None = None
     """None in a replica of one process, which needs neither Gloo nor FSDP2."""
+    device: torch.device = CPU
 
     @classmethod
-    def connect(cls, seat: Seat) -> "Ranks":
+    def connect(cls, seat: Seat, device: torch.device = CPU) -> "Ranks":
         if seat.ranks == 1:
-            return cls()
+            return cls(device=device)
         store = dist.TCPStore(
             seat.store_host,
             seat.store_port,
@@ -34,8 +36,9 @@ class Ranks:
             master_listen_fd=seat.store_fd,
             use_libuv=False,
         )
-        dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.ranks)
-        return cls(seat.rank, seat.ranks, init_device_mesh("cpu", (seat.ranks,)))
+        backend = "gloo" if device == CPU else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.ranks)
+        return cls(seat.rank, seat.ranks, init_device_mesh(device.type, (seat.ranks,)), device)
 
     def add_up(self, tensor: torch.Tensor) -> None:
         if self.mesh is not None:

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from danaus.train import checkpoints
 from danaus.train.checkpoints import SaveError
-from danaus.train.ranks import Ranks, shard, sharded_like
+from danaus.train.ranks import Ranks
 
 State = Mapping[str, torch.Tensor]
 """Tensors by name, DTensors where the replica is sharded, so that any number of ranks can load."""
@@ -47,9 +47,9 @@ class Saver:
         self._group: dist.ProcessGroup | None = None
 
     def start(self, state: State, step: int, ledger: bytes) -> None:
-        """Copies the state and writes it in the background. A failure is only reported."""
+        """Copies the state to the host, and writes it in the background. A failure is only reported."""
         self._prepare()
-        copy = {name: sharded_like(tensor, shard(tensor).clone()) for name, tensor in state.items()}
+        copy = {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
         self._pending = self._thread.submit(self._write_or_report, copy, step, ledger)
 
     def save(self, state: State, step: int, ledger: bytes) -> None:
@@ -103,7 +103,8 @@ class _DraftWriter(dcp.FileSystemWriter):
     """Makes the draft inside torch's protocol, which tells all ranks if that fails."""
 
     def __init__(self, draft: Path, held: contextlib.ExitStack | None) -> None:
-        super().__init__(draft, sync_files=False)
+        # Copying ahead would make a context on the first GPU, which may be another rank's.
+        super().__init__(draft, sync_files=False, per_thread_copy_ahead=0)
         self._draft, self._held = draft, held
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:

@@ -12,7 +12,7 @@ from danaus.ft.deferred import DataParallel
 from danaus.ft.member import Commit, HealReport, Member
 from danaus.ft.rounds import DiLoCo, LocalSGD
 from danaus.replicas import Seat, faults
-from danaus.train import checkpoints, export, model, saving, template
+from danaus.train import checkpoints, device, export, model, saving, template
 from danaus.train.data import Data
 from danaus.train.optimizer import Optimizer
 from danaus.train.ranks import Ranks, sharded_like
@@ -28,7 +28,7 @@ class Trainer:
     ) -> None:
         self._settings, self._seat, self._send = settings, seat, report
         torch.set_num_threads(template.threads(settings))
-        self._ranks = Ranks.connect(seat)
+        self._ranks = Ranks.connect(seat, device.take(seat, settings.exact))
         # Connecting first lets the donors prepare while the model is built.
         self._member = Member(
             seat.lighthouse,
@@ -83,6 +83,7 @@ class Trainer:
         if llama is None:
             return None
         export.write(llama, self._settings.model_path)
+        model.move_for_inference(llama, self._ranks.device)
         held_out = self._data.held_out()
         return Export(
             export.evaluate(llama, held_out, self._settings.batch_size),
@@ -96,8 +97,11 @@ class Trainer:
         settings, member = self._settings, self._member
         member.register_tensors(self._moments(), shared=settings.sync == "ddp")
         parameters = list(self._parameters.values())
+        bucket_bytes = device.bucket_bytes(self._ranks.device)
         if settings.sync == "localsgd":
-            return LocalSGD(member, parameters, sync_every=settings.sync_every)
+            return LocalSGD(
+                member, parameters, sync_every=settings.sync_every, bucket_bytes=bucket_bytes
+            )
         if settings.sync == "diloco":
             return DiLoCo(
                 member,
@@ -106,6 +110,7 @@ class Trainer:
                 sync_every=settings.sync_every,
                 delay=settings.fragment_delay,
                 quantize=settings.quantize,
+                bucket_bytes=bucket_bytes,
             )
         member.register_tensors(self._parameters, shared=True)
         return DataParallel(
@@ -115,6 +120,7 @@ class Trainer:
             microbatches=settings.microbatches if settings.exact else 1,
             exact=settings.exact,
             seed=settings.seed,
+            bucket_bytes=bucket_bytes,
         )
 
     def _found(self) -> bytes | None:

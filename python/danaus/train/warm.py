@@ -8,6 +8,7 @@ import gc
 import torch
 
 import danaus.train.trainer  # noqa: F401
+from danaus import _gpu
 from danaus.train import model
 from danaus.train.optimizer import Optimizer
 from danaus.train.presets import Preset
@@ -21,10 +22,11 @@ def _take_a_step() -> None:
     model.initialize(llama, 0, Ranks())
     optimizer = Optimizer(llama.parameters(), 1, _TOY.lr, Ranks())
     optimizer.initialize()
-    loss = model.loss(llama, torch.zeros(_TOY.batch_size, _TOY.seq_len + 1, dtype=torch.int64))
-    # In a build for GPUs, backward starts the driver, which no fork survives.
-    if torch.version.cuda is None and torch.version.hip is None:
-        loss.backward()
+    # In a build for GPUs, a pass starts the driver even for a model on the CPU, and no fork
+    # survives that.
+    if _gpu.torch_platform() == "cpu":
+        tokens = torch.zeros(_TOY.batch_size, _TOY.seq_len + 1, dtype=torch.int64)
+        model.loss(llama, tokens).backward()
         optimizer.update(0)
 
 

@@ -157,8 +157,8 @@ def test_misuse_is_named():
         ft.ProcessGroupGloo().barrier()
     with pytest.raises(ValueError, match="host:port/prefix"):
         ft.ProcessGroupGloo().configure("nowhere", "a", 0, 1)
-    with pytest.raises(NotImplementedError, match="does not offer ProcessGroupNCCL"):
-        ft.ProcessGroupNCCL()
+    with pytest.raises(NotImplementedError, match="does not offer ProcessGroupXCCL"):
+        ft.ProcessGroupXCCL()
     assert not hasattr(ft, "device_mesh")
 
 

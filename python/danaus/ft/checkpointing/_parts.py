@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from danaus.ft._state import Parcel, State
-from danaus.ft._tensors import Landing, bytes_of
+from danaus.ft._tensors import Landing, bytes_of, shard
 
 _KEY = "checkpoint"
 
@@ -30,7 +30,7 @@ class Arrival:
         self._landing = Landing(self._targets)
 
     def allocate(self, sizes: Sequence[int]) -> list[Any]:
-        room = [len(bytes_of(tensor)) for tensor in self._targets]
+        room = [shard(tensor).nbytes for tensor in self._targets]
         if room and room != list(sizes[:-1]):
             raise ValueError("the checkpoint's tensors are not those of this replica's state dict")
         return self._landing.allocate(sizes)
