@@ -39,6 +39,12 @@ test-slow: setup
 test-clusters: setup
 	python -m pytest -q -rsfE --durations=10 tests/clusters
 
+# The dashboard and the report, in Chromium.
+.PHONY: test-browser
+test-browser: setup
+	@scripts/need chromium fonts-dejavu-core
+	python -m pytest -q tests/browser
+
 # The tests of the actor API's rules, on Monarch itself.
 test-monarch:
 	CONTRACT_SUBJECT=monarch scripts/peer-env monarch python -m pytest -q tests/python/contract

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from danaus import _actor
+from danaus import _actor, _failure_log
 from danaus.actor._errors import Account, MeshFailure, UndeliverableMessage
 from danaus.actor._ids import ActorId, ProcId
 from danaus.actor._members import Members
@@ -92,7 +92,9 @@ class Owned:
         account = members.ended[rank] = Account.of_cause(members.chain(rank), signal.cause)
         if len(members.ended) == len(members.nodes):
             self.retire(members)
-        return MeshFailure(members.name, [rank], account)
+        failure = MeshFailure(members.name, [rank], account)
+        _failure_log.record(failure)
+        return failure
 
 
 class Instance(Identity):

@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
+from danaus import _extras
 from danaus._collective import MAX_MEMBERS
-from danaus.cli import _hosts
+from danaus.cli import _hosts, _watching
 from danaus.cli.run import CONTEXT_SETTINGS, check_program
 from danaus.compat import install
 from danaus.errors import UsageError
@@ -57,6 +58,9 @@ def command(
     spares: _hosts.Spares = None,
     gpus: _hosts.Gpus = None,
     host_timeout: _hosts.HostTimeout = None,
+    dashboard: _watching.Dashboard = False,
+    dashboard_port: _watching.DashboardPort = None,
+    tensorboard: _watching.TensorBoard = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory.")] = None,
 ) -> int:
     """Run your own training script on replicas that are restarted when they fail."""
@@ -70,6 +74,9 @@ def command(
         raise UsageError("--fault needs --replicas 2 or more: it never takes the last holder")
     where = Where(**_hosts.given(context.params)).with_agents_for(kinds)
     where.check_hosts(replicas, kinds)
+    if tensorboard:
+        _extras.require("tensorboard", "--tensorboard")
+    access = _watching.access(dashboard, dashboard_port)
     if compat:
         install()
     directory = (out or new_directory()).absolute()
@@ -87,9 +94,11 @@ def command(
         hang_timeout=_duration("hang_timeout", hang_timeout) if hang_timeout else None,
         faults=FaultPlan(kinds, _duration("fault_every", fault_every), max_faults, seed),
         where=where,
+        tensorboard=tensorboard,
     )
     _claim(directory)
-    outcome = controller.run(job)
+    with _watching.serving(directory, access):
+        outcome = controller.run(job)
     whole = bool(outcome.results) and outcome.signal is None
     controller.say_totals(outcome.totals, well=whole)
     say(f"Replicas that finished: {len(outcome.results)} of {replicas}")

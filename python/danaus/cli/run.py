@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from danaus.cli import _watching
 from danaus.compat import install
 from danaus.errors import UsageError
 
@@ -25,9 +26,13 @@ def command(
     compat: Annotated[
         bool, typer.Option("--compat", help="Make `import monarch` and `import torchft` work.")
     ] = False,
+    dashboard: _watching.Dashboard = False,
+    dashboard_port: _watching.DashboardPort = None,
 ) -> None:
     """Run a Python program, with Danaus in place of Monarch and torchft if you ask."""
     check_program(program)
+    if access := _watching.access(dashboard, dashboard_port):
+        _watching.watch_program(access)
     if compat:
         install()
     os.execv(sys.executable, [sys.executable, *program])

@@ -1,13 +1,13 @@
 """`danaus train`."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from danaus.cli import _hosts
+from danaus import _extras
+from danaus.cli import _hosts, _watching
 from danaus.errors import UsageError
 from danaus.replicas import faults
 from danaus.replicas.where import flag
@@ -16,7 +16,6 @@ from danaus.train.presets import PRESETS
 from danaus.train.settings import SYNCS, Settings, seconds
 
 _DURATIONS = ("fault_every", "hang_timeout", "join_timeout")
-_LIBRARIES = ("numpy", "safetensors", "tokenizers", "torch", "transformers")
 
 
 def _option(metavar: str, text: str, default: object) -> Any:
@@ -98,16 +97,21 @@ def command(
     spares: _hosts.Spares = None,
     gpus: _hosts.Gpus = None,
     host_timeout: _hosts.HostTimeout = None,
+    dashboard: _watching.Dashboard = False,
+    dashboard_port: _watching.DashboardPort = None,
+    tensorboard: _watching.TensorBoard = False,
     out: Annotated[str | None, _option("DIR", "The run directory.", "runs/<time>")] = None,
 ) -> int:
     """Train a Llama on replicas that survive faults."""
-    for library in _LIBRARIES:
-        if importlib.util.find_spec(library) is None:
-            raise UsageError(f"training needs {library}: pip install 'danaus[train]'")
+    _extras.require("train", "training")
+    if tensorboard:
+        _extras.require("tensorboard", "--tensorboard")
+    access = _watching.access(dashboard, dashboard_port)
     with prepared(None if out is None else Path(_path("out", out)), **_given(context)) as settings:
         from danaus.train.run import run
 
-        return run(settings)
+        with _watching.serving(settings.out, access):
+            return run(settings, tensorboard)
 
 
 def _given(context: typer.Context) -> dict[str, Any]:

@@ -122,7 +122,8 @@ class Voter(Member):
         """Waiting for peers is no hang."""
         self._link.progress("waiting")
         try:
-            yield
+            with self._pace.waiting():
+                yield
         finally:
             self.progress()
 

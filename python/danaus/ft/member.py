@@ -17,6 +17,7 @@ from danaus.errors import AbortedError, ClosedError, FencedError, PeerError
 from danaus.ft import _rendezvous
 from danaus.ft._donor import Donor
 from danaus.ft._joiner import Joiner
+from danaus.ft._pace import Pace
 from danaus.ft._records import (
     Commit,
     Decision,
@@ -120,6 +121,7 @@ class Member:
         self._digest_every, self._log_bytes = digest_every, log_bytes
         self._heal_rate, self._on_heal = heal_rate or 0.0, on_heal
         self._state = State()
+        self._pace = Pace()
         self._replay: Replay | None = None
         self._microbatches, self._steps_per_commit, self._exact = 0, 1, False
         self._plan: _quorum.Plan | None = None
@@ -289,7 +291,7 @@ class Member:
         """Waits for a collective, and tells whether it worked. Waiting here is no hang."""
         self._link.progress("waiting")
         try:
-            with self._donor.parked():
+            with self._donor.parked(), self._pace.waiting():
                 work.wait()
         except (AbortedError, PeerError, TimeoutError) as error:
             _log.debug("a collective failed: %s", error)
@@ -341,7 +343,8 @@ class Member:
                     shrink_only=shrink_only,
                     cut_off=0 if ok else sum(1 << index for index in self._group.cut_off),
                 )
-                after = self._next_plan()
+                with self._pace.waiting():
+                    after = self._next_plan()
         except FencedError as error:
             self._give_way(error)
             return Decision(Outcome.REJECT, None)
@@ -568,6 +571,7 @@ class Member:
     ) -> Commit:
         self._plan, self._step = after, None
         self._donor.retract()
+        self._pace.committed()
         # The last result may have another form, and a joiner can as well fetch the final state.
         if self._replay and not voted.last:
             admits = not all(peer.holder for peer in after.members)

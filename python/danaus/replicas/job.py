@@ -50,6 +50,7 @@ class Job:
     """Runs on each worker's host, and raises UsageError if the work cannot be done there."""
     key_file: str | None = None
     """The key that the workers hold."""
+    tensorboard: bool = False
 
     @property
     def ranks(self) -> int:

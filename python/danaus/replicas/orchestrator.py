@@ -20,7 +20,7 @@ from danaus.actor import (
     endpoint,
     this_host,
 )
-from danaus.replicas import lighthouse
+from danaus.replicas import lighthouse, requests
 from danaus.replicas.duties import Duties
 from danaus.replicas.fleet import Fleet, Supply
 from danaus.replicas.host import HostError
@@ -75,6 +75,7 @@ class Orchestrator(Actor):
     async def run(self) -> Outcome:
         record = self._record
         record.proc("proc_started", "controller", os.getpid())
+        requests.clear(self._job.out)
         try:
             self._duties.start(self._start())
             await self._over.wait()
@@ -87,6 +88,7 @@ class Orchestrator(Actor):
                 await self._keeper.close()
             if trouble := record.close():
                 self._errors.append(trouble)
+            requests.clear(self._job.out)
         results = {r.number: r.result for r in self._replicas if r.state == "finished"}
         totals = record.progress.totals()
         return Outcome(totals, results, self._closing, tuple(self._errors), self._signal)
@@ -147,6 +149,7 @@ class Orchestrator(Actor):
         for duty in (self._hear_lighthouse, self._hear_replicas, self._watch, self._conclude):
             self._duties.start(duty())
         self._duties.start(self._inject_faults())
+        self._duties.start(self._kill_on_request())
         if self._workers:
             self._duties.start(self._evacuate())
 
@@ -430,11 +433,30 @@ class Orchestrator(Actor):
             if not status or status["finished"] or self._signal or not self._keeper.pid:
                 continue
             # Or injected faults alone could have a replica given up.
-            healthy = {
-                r.number for r in self._replicas if r.healthy and r.proven and not r.is_leaving
-            }
+            healthy = {r.number for r in self._replicas if r.healthy and r.proven}
+            healthy -= self._condemned()
             if fault := self._injector.choose(healthy & set(status["holders"]), time.time()):
                 self._inject(fault)
+
+    async def _kill_on_request(self) -> None:
+        while True:
+            for number, incarnation in requests.take_kills(self._job.out):
+                status = await self._keeper.status() or {"holders": [number]}
+                if number >= len(self._replicas):
+                    continue
+                victim = self._replicas[number]
+                if victim.state != "running" or victim.incarnation != incarnation:
+                    continue
+                if set(status["holders"]) - self._condemned() == {number}:
+                    cause = f"replica {number} was not killed: it alone holds the state"
+                    self._record.note("warning", cause=cause)
+                else:
+                    self._inject(Fault("kill", number, 0))
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _condemned(self) -> set[int]:
+        """Replicas that may still hold the state, but will not for long."""
+        return {r.number for r in self._replicas if r.is_leaving or r.struck >= r.incarnation}
 
     def _inject(self, fault: Fault) -> None:
         self._record.note("fault_injected", kind=fault.kind, replica=fault.replica)
@@ -443,6 +465,7 @@ class Orchestrator(Actor):
                 os.kill(self._keeper.pid, signal.SIGKILL)
             return
         victim = self._replicas[fault.replica]
+        victim.struck = victim.incarnation
         if fault.kind == "host":
             self._fleet.crash(self._housing.host_of(victim, fault.rank))
         else:

@@ -6,6 +6,7 @@ import time
 from danaus.replicas import journal, views
 from danaus.replicas.job import Event, Job
 from danaus.replicas.progress import Progress
+from danaus.replicas.tensorboard import TensorBoard
 
 
 class Record:
@@ -13,6 +14,7 @@ class Record:
         self.progress = Progress(job.replicas, journal.read(job.out))
         self._journal = journal.Journal(job.out)
         self._view = views.open_view(job, self.progress)
+        self._tensorboard = TensorBoard(job.out, self.progress) if job.tensorboard else None
         self._host = socket.gethostname()
 
     def add(self, event: Event) -> None:
@@ -20,6 +22,8 @@ class Record:
         self._journal.write({"t": event["t"], "event": event["event"]} | event)
         self.progress.add(event)
         self._view.show(event)
+        if self._tensorboard:
+            self._tensorboard.show(event)
         if was_writing and (trouble := self._trouble()):
             self._view.show({"t": time.time(), "event": "warning", "cause": trouble})
 
@@ -35,6 +39,8 @@ class Record:
     def close(self) -> str | None:
         """Says what is wrong, if events are missing from the journal."""
         self._view.close()
+        if self._tensorboard:
+            self._tensorboard.close()
         self._journal.close()
         return self._trouble()
 

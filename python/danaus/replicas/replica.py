@@ -26,6 +26,8 @@ class Replica:
         """The last one that left of its own accord."""
         self.dismissed = 0
         """The last one that was told to leave its host."""
+        self.struck = 0
+        """The last one that a fault was injected into."""
         self.seen_at = time.monotonic()
         """When it last started, or was known to the Lighthouse."""
         self.first_failure: Failure | None = None

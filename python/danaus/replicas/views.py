@@ -28,6 +28,8 @@ def sentence(event: Event) -> str | None:
             return f"injected {kind}" + ("" if replica is None else f" into replica {replica}")
         case {"event": "proc_failed", "role": "trainer", "replica": replica, "rank": rank}:
             return f"replica {replica} failed in rank {rank}: {event['cause']}"
+        case {"event": "proc_failed", "role": "actor", "name": name, "cause": cause}:
+            return f"{name} failed: {cause}"
         case {"event": "proc_failed", "role": "agent", "host": host, "cause": cause}:
             return f"the agent of {host} failed: {cause}"
         case {"event": "host_lost" | "host_retired" as what, "host": host, "address": address}:

@@ -1,5 +1,6 @@
 """The actors in each of a replica's procs."""
 
+import logging
 import os
 import socket
 import time
@@ -29,6 +30,16 @@ class Raised:
 _raised: Raised | None = None
 
 
+class _PaceReporter(logging.Handler):
+    def __init__(self, replica: int, report: Report) -> None:
+        super().__init__()
+        self._replica, self._report = replica, report
+
+    def emit(self, record: logging.LogRecord) -> None:
+        about = {"t": record.created, "event": "pace", "replica": self._replica}
+        self._report(about | vars(record)["pace"])
+
+
 class Worker(Actor):
     """Does one rank's work, and keeps it afterwards: a finished trainer is still a donor."""
 
@@ -53,6 +64,11 @@ class Worker(Actor):
         def work() -> Any:
             interface = _link.interface_name(_address_for_siblings(seat))
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if seat.rank == 0:
+                paces = logging.getLogger("danaus.ft.pace")
+                paces.setLevel(logging.DEBUG)
+                paces.propagate = False
+                paces.addHandler(_PaceReporter(seat.replica, self._events.send))
             own_seat = replace(seat, store_fd=self._store_fd)
             self._work = self._make(own_seat, self._events.send)
             return self._work.run()

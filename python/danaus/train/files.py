@@ -55,9 +55,13 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(json.dumps(content, indent=1) + "\n")
+        partial.write_text(text, "utf-8")
         flush(partial)
         partial.replace(path)
     finally:

@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from danaus.train.settings import Settings
 from danaus.train.work import Training
 
 
-def run(settings: Settings) -> int:
-    outcome = controller.run(_job(settings))
+def run(settings: Settings, tensorboard: bool = False) -> int:
+    outcome = controller.run(replace(_job(settings), tensorboard=tensorboard))
     export: Export | None = outcome.closing.get("export")
     controller.say_totals(outcome.totals, well=not outcome.errors)
     if export:
