@@ -5,7 +5,17 @@ import sys
 
 from report import show
 
-BENCHMARKS = ("allreduce", "actors", "speed", "recovery", "heal", "goodput", "modes", "lighthouse")
+BENCHMARKS = (
+    "allreduce",
+    "actors",
+    "speed",
+    "recovery",
+    "heal",
+    "goodput",
+    "modes",
+    "lighthouse",
+    "dashboard",
+)
 
 
 def main(names: list[str]) -> None:
