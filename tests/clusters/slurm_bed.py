@@ -1,4 +1,4 @@
-"""A real Slurm on the test network: a head, and four nodes h1 to h4 with two pretended GPUs each."""
+"""A real Slurm on the test network: a head, and nodes h1 to h5 with two pretended GPUs each."""
 
 import os
 import subprocess
@@ -37,7 +37,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 GresTypes=gpu
-NodeName=h[1-4] CPUs=4 RealMemory=1024 Gres=gpu:2
+NodeName=h[1-5] CPUs=4 RealMemory=1024 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=short Nodes=ALL MaxTime=5
 """
@@ -50,7 +50,7 @@ class SlurmBed(Stage):
             raise Unavailable(reason)
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-            self.network = stack.enter_context(Network(5))
+            self.network = stack.enter_context(Network(6))
             self.head, *nodes = self.network.hosts
             self.nodes = {node.name: node for node in nodes}
             self._dead = set(self.nodes)
