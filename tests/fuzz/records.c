@@ -58,7 +58,8 @@ static bool hear(void *context, const dn_record *record) {
     return true;
 }
 
-/* Chance would seldom make a waybill that gets past the checks, so one byte stands for each field. */
+/* Chance would seldom make a waybill that gets past the checks, so one byte stands for each field.
+ */
 static void put_shipment(dn_buffer *bytes, dn_reader *input) {
     dn_buffer fields = {0};
     uint8_t call = dn_get_u8(input) % 4, count = dn_get_u8(input) % 24;
@@ -82,7 +83,8 @@ static void put_shipment(dn_buffer *bytes, dn_reader *input) {
         dn_put_bytes(&fields, &bill, sizeof bill);
         dn_put_bytes(&fields, &(dn_stop){.node = 1}, sizeof(dn_stop));
     }
-    dn_put_bytes(bytes, &(dn_record_header){(uint32_t)fields.size, DN_RECORD_SHIPMENT}, sizeof(dn_record_header));
+    dn_put_bytes(bytes, &(dn_record_header){(uint32_t)fields.size, DN_RECORD_SHIPMENT},
+                 sizeof(dn_record_header));
     dn_put_bytes(bytes, fields.data, fields.size);
     dn_buffer_free(&fields);
 }
@@ -131,7 +133,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     dn_exchange_start(&self->exchange);
     dn_encoder_init(&self->out);
     reach(self, DN_ID_SITED | 2 * DN_ID_CLAIMED);
-    for (dn_reader input = dn_reader_of(data, size); input.left && !input.failed && take_step(self, &decoder, &input);)
+    for (dn_reader input = dn_reader_of(data, size);
+         input.left && !input.failed && take_step(self, &decoder, &input);)
         continue;
     for (size_t i = 0; i < self->session_count; i++)
         dn_exchange_close(&self->exchange, &self->sessions[i]);

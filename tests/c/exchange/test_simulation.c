@@ -32,7 +32,10 @@ static size_t below(run *self, size_t bound) {
 
 static size_t any_size(run *self) {
     size_t kind = below(self, 400);
-    return 2 + below(self, 64) + (!kind ? DN_MAX_INLINE_BODY * 2 : kind < 12 ? DN_MAX_EXPRESS_BODY : 0);
+    return 2 + below(self, 64) +
+           (!kind       ? DN_MAX_INLINE_BODY * 2
+            : kind < 12 ? DN_MAX_EXPRESS_BODY
+                        : 0);
 }
 
 /* The whole mesh, a strided slice of it, or one member. */

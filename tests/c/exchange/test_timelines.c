@@ -103,7 +103,7 @@ static void a_frozen_forwarder_is_waited_for_once(void **state) {
     cast(all, DN_CARGO_CALL, 2);
     world_run(all);
     assert_int_equal(count_replies(all), (WORKERS - 3) * NODES);
-    for (uint64_t waited_ns = 0; waited_ns < DN_DETOUR_NS; waited_ns += DN_PULSE_NS) {
+    for (uint64_t waited_ns = 0; waited_ns <= DN_DETOUR_NS; waited_ns += DN_PULSE_NS) {
         world_pass_time(all, DN_PULSE_NS);
         world_run(all);
     }

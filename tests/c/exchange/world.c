@@ -90,14 +90,16 @@ static void deliver(void *context, const dn_parcel *parcel) {
         world_check(self, has_arrived(self, sender, own->index), "an end follows the last message");
         return;
     }
-    for (const dn_stop *stop = parcel->stops; stop < parcel->stops + parcel->bill.stop_count; stop++) {
+    for (const dn_stop *stop = parcel->stops; stop < parcel->stops + parcel->bill.stop_count;
+         stop++) {
         size_t receiver = node_of(stop->node);
         world_check(self, receiver / NODES == own->index, "a parcel reaches its own host");
         world_check(self, stop->credit == ++self->received[pair_of(self, sender, receiver)],
                     "messages arrive once and in order (M1)");
         if (label->role != DN_CARGO_CALL)
             continue;
-        self->duties = dn_grow(self->duties, &self->duty_capacity, self->duty_count + 1, sizeof(duty));
+        self->duties =
+            dn_grow(self->duties, &self->duty_capacity, self->duty_count + 1, sizeof(duty));
         self->duties[self->duty_count++] = (duty){receiver, sender, label->call};
     }
 }
@@ -164,7 +166,8 @@ void world_close(world *self) {
     }
     dn_pool_trim(&self->pool, DANAUS_FOREVER);
     world_check(self, dn_list_is_empty(&self->pool.segments), "every segment is let go of");
-    void *blocks[] = {self->hosts, self->sent, self->received, (void *)self->busy, self->duties, self};
+    void *blocks[] = {self->hosts,        self->sent,   self->received,
+                      (void *)self->busy, self->duties, self};
     for (size_t i = 0; i < DN_COUNT(blocks); i++)
         free(blocks[i]);
 }
@@ -322,7 +325,8 @@ void world_pass_time(world *self, uint64_t span_ns) {
         dn_exchange_tick(&each->exchange, self->now_ns);
         if (beat)
             DN_EACH (entry, &each->exchange.sessions)
-                dn_exchange_pulse(&each->exchange, DN_CONTAINER(entry, dn_session, entry), self->now_ns);
+                dn_exchange_pulse(&each->exchange, DN_CONTAINER(entry, dn_session, entry),
+                                  self->now_ns);
     }
 }
 
