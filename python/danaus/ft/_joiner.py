@@ -2,7 +2,8 @@
 
 With a replay, the joiner stays outside the quorum while it fetches a snapshot and applies the
 commits made since. It asks for a place once it is level, so only the commit that admits it is left.
-Otherwise it takes its place first, and the others wait for the transfer.
+Otherwise, or if steps are much longer than a transfer, it takes its place first, and the
+others wait for the transfer.
 
 Every choice that leads to a load or a replay is made by all the replica's ranks together.
 """
@@ -17,7 +18,7 @@ from danaus import _heal, _quorum
 from danaus.errors import DanausError, PeerError, ProtocolError
 from danaus.ft._records import HealReport, Replay, StateLostError
 from danaus.ft._state import Parcel, StaleError, State
-from danaus.ft._tensors import Landing
+from danaus.ft._tensors import Landing, shard
 from danaus.ft._wiring import Card, Siblings, holders
 
 # How many commits ahead a snapshot is asked for, try after try: a failure mostly means that the
@@ -29,6 +30,8 @@ _ATTEMPTS = 6
 _PATIENCE = 8
 # Donors asked for their local state in advance: one, and one in case it dies.
 _LOCAL_DONORS = 2
+# A cautious guess at a heal, for a joiner that has yet to try its links.
+_GUESSED_SECONDS, _GUESSED_RATE = 0.25, 100e6
 
 
 class _NoDonorError(Exception):
@@ -75,6 +78,15 @@ class Joiner:
             if self._take_snapshot(commits + lead):
                 self._follow(self._replay)
                 return
+
+    def is_quicker_at_boundary(self) -> bool:
+        """Catching up outside costs this replica a step, and a boundary costs each holder a wait."""
+        if self._replay is None or self._replay.rounds:
+            return False
+        plan = self._link.latest()
+        size = sum(shard(t).nbytes for shared in (True, False) for t in self._state.tensors(shared))
+        wait = _GUESSED_SECONDS + size / min(self._rate or _GUESSED_RATE, _GUESSED_RATE)
+        return self._siblings.all(plan.step_seconds > wait * len(holders(plan, self._rank)))
 
     def finish(self, plan: _quorum.Plan) -> HealReport:
         """Brings the state up to `plan`, which gives this replica a place or ends the run."""

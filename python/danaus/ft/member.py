@@ -82,6 +82,8 @@ class Member:
         digest_every: Replicas compare their shared state at each so many commits; never with 0.
         heal_rate: A limit on fetching a snapshot, in bytes a second.
         log_bytes: How many bytes of results a donor keeps for joiners to replay.
+        boundary_heals: Lets the others wait for a heal that is much shorter than a step, so that
+            the joiner contributes a step sooner.
         on_heal: Called on the training thread after each heal.
     """
 
@@ -103,6 +105,7 @@ class Member:
         digest_every: int = 10,
         heal_rate: float | None = None,
         log_bytes: int = 1 << 30,
+        boundary_heals: bool = True,
         on_heal: Callable[[HealReport], object] | None = None,
     ) -> None:
         if not (address := lighthouse or os.environ.get("TORCHFT_LIGHTHOUSE")):
@@ -120,6 +123,7 @@ class Member:
         self._init_sync, self._rejoin = init_sync, rejoin and ranks == 1
         self._digest_every, self._log_bytes = digest_every, log_bytes
         self._heal_rate, self._on_heal = heal_rate or 0.0, on_heal
+        self._boundary_heals = boundary_heals
         self._state = State()
         self._pace = Pace()
         self._replay: Replay | None = None
@@ -484,7 +488,8 @@ class Member:
         )
         try:
             if self._siblings.all(bool(holders(link.latest(), self._rank))):
-                joiner.catch_up()
+                if not (self._boundary_heals and joiner.is_quicker_at_boundary()):
+                    joiner.catch_up()
             link.enter(
                 position=ledger,
                 commits=0 if ledger else step,

@@ -99,7 +99,8 @@ class Learner:
             rank=rank,
             ranks=job.ranks,
             on_heal=lambda report: self.tell("healed", report=report),
-            **job.member,
+            # Or a slow machine would choose how a joiner heals.
+            **{"boundary_heals": False} | job.member,
         )
         ddp = job.sync == "ddp"
         member.register("optimizer", self.load_optimizer, self.optimizer.state_dict, shared=ddp)

@@ -74,6 +74,17 @@ def test_past_the_logs_bound_a_joiner_heals_at_a_boundary(cluster):
     run.finish_like_plain_pytorch()
 
 
+def test_a_joiner_heals_at_a_boundary_when_steps_are_long(cluster):
+    job = Job(member={"boundary_heals": True}, pause=0.4)
+    run = cluster(job, 1)
+    for _ in range(2):
+        run.commit_by(0)
+    report = run.start(1, job).wait_for("healed")["report"]
+    assert report.replayed == 0
+    run.commit_by(0, 1)
+    run.finish_like_plain_pytorch()
+
+
 def test_several_joiners_heal_at_once(cluster):
     run = cluster(DDP, 1)
     run.commit_by(0)
