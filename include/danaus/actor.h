@@ -255,7 +255,7 @@ DANAUS_API void danaus_actor_finish(danaus_port *actor, const danaus_cause *fail
 DANAUS_API void danaus_actor_set_activity(danaus_port *actor, const char *activity);
 
 /* Asks a node's own thread what lives there. The reply is one part of JSON, with ids in hex:
- * {"version": 1, "node", "name", "pid", "controller",
+ * {"version": 1, "node", "name", "pid", "host", "gateway", "controller",
  *  "actors": [{"port", "name", "rank", "owner_node", "owner_port", "state", "activity", "queued"}],
  *  "procs": [{"node", "mesh", "rank", "owner_port"}]} */
 DANAUS_API danaus_status danaus_inspect(danaus_node *node, uint64_t target, danaus_call **call);

@@ -56,6 +56,15 @@ def serve_template() -> None:
 def environment() -> list[bytes]:
     """The C library's environment, which `os.environ` copied only at the start."""
 
+def activity() -> int:
+    """A number that changes whenever another thread of this process, or a subprocess, runs."""
+
+def pump_out(port: Port, fd: int, to: Address, /) -> None:
+    """Sends what the socket receives, until it ends."""
+
+def pump_in(port: Port, fd: int, /) -> None:
+    """Writes what `pump_out` sends to the socket, until that ends or the port gets a signal."""
+
 def raise_in_thread(thread: int, error: type[BaseException], /) -> None: ...
 def fail_at_exit() -> None:
     """Makes the exit status 1, once the interpreter has finished."""
@@ -143,8 +152,18 @@ class Node:
         output_path: bytes | None,
         tail_lines: int,
         forward_output: bool,
+        start_idle_ns: int,
+        frozen_ns: int,
+        owner_frozen_ns: int,
     ) -> None: ...
     def end_proc(self, proc: int, grace_ns: int, /) -> None: ...
+    def kill_proc(self, proc: int, cause: bytes, /) -> None:
+        """Unlike `end_proc`, this is a fault."""
+
+    def fate(self, node: int, port: int, /) -> Cause | None: ...
+    def dismiss_agent(self) -> None:
+        """Ends the agent and all below it, with no events. The next proc starts another."""
+
     def stream_output(self, proc: int, on: bool, window_ns: int, /) -> None: ...
     def flush_output(self, timeout: float, /) -> bool: ...
     def agent_pid(self) -> int: ...

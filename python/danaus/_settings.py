@@ -49,6 +49,7 @@ SETTINGS = {
     "mesh_terminate_timeout": Setting(Duration("10s")),
     "mesh_orphan_timeout": Setting(Duration("1m"), "HYPERACTOR_MESH_ORPHAN_TIMEOUT"),
     "mesh_attach_config_timeout": Setting(Duration("1m")),
+    "preemption_grace": Setting(Duration("30s")),
     "message_ack_time_interval": Setting(Duration("500ms")),
     "codec_max_frame_length": Setting(10 << 30),
     "mailbox_bytes": Setting(256 << 20),
@@ -62,6 +63,8 @@ overrides: dict[str, Any] = {}
 observers: list[Callable[[], None]] = []
 
 _BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+# Decades, which leaves clocks of 64 bits room to add it.
+_LONGEST_NS = 1 << 60
 
 
 def checked(key: str, given: object) -> Any:
@@ -116,5 +119,14 @@ def value(key: str) -> Any:
     return overrides.get(key, str(default) if isinstance(default, Duration) else default)
 
 
+def nanoseconds(key: str) -> int:
+    return min(_durations.parse(value(key)), _LONGEST_NS)
+
+
 def seconds(key: str) -> float:
-    return _durations.parse(value(key)) / _durations.SECOND
+    return nanoseconds(key) / _durations.SECOND
+
+
+def limit(key: str) -> float:
+    """In seconds, for a setting where 0 means none."""
+    return seconds(key) or _LONGEST_NS / _durations.SECOND

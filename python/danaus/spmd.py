@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
+from danaus import _link
 from danaus.actor import Actor, ProcMesh, context, endpoint
 from danaus.mesh import Point
 from danaus.tools.network import AddrType, get_ipaddr
@@ -35,6 +36,9 @@ def _variables(point: Point, master_addr: str, master_port: int) -> dict[str, ob
 def _set_variables(master_addr: str, master_port: int) -> None:
     variables = _variables(context().actor_instance.rank, master_addr, master_port)
     os.environ.update({name: str(value) for name, value in variables.items()})
+    # Gloo would go by the host's name, which often stands for loopback or for nothing.
+    if interface := _link.interface():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _link.interface_name(interface))
 
 
 def _run_as_main(arguments: Sequence[str]) -> None:
@@ -55,10 +59,18 @@ class SPMDActor(Actor):
 
     @endpoint
     def get_host_port(self, use_ipaddr: AddrType | None) -> tuple[str, int]:
-        """This machine's name, or its address, and a port that is free now."""
+        """This machine's name, or its address, and a port that is free now.
+
+        In a program that spans hosts it is the address at which the others reach this one, unless
+        `use_ipaddr` asks for the other family. They may not know its name.
+        """
         with socket.socket() as probe:
             probe.bind(("", 0))
             port: int = probe.getsockname()[1]
+        if interface := _link.interface():
+            family = AddrType.IPv6 if ":" in interface else AddrType.IPv4
+            if use_ipaddr in (None, AddrType.Default, family):
+                return interface, port
         host = socket.gethostname()
         return (host if use_ipaddr is None else get_ipaddr(host, port, use_ipaddr)), port
 
@@ -97,8 +109,8 @@ def setup_torch_elastic_env(
 ) -> None:
     """Returns once every proc has torchrun's environment variables.
 
-    Without an address and a port, the first proc gives its host's name, or with `use_ipaddr` its
-    address, and a free port.
+    Without an address and a port, the first proc gives its host's name, or with `use_ipaddr` or
+    across hosts its address, and a free port.
     """
     actors = _spawn(proc_mesh, master_addr, master_port)
     if master_addr is None or master_port is None:

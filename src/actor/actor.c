@@ -99,12 +99,22 @@ static void announce_end(danaus_port *port) {
     dn_port_wake(port);
 }
 
+static void note_what_was_abandoned(danaus_port *port) {
+    danaus_cause *cause = port->actor.cause;
+    char *text = dn_format("%s: it was in %s", cause->text, port->activity);
+    port->actor.cause = dn_cause_copy(&(danaus_cause){cause->kind, text, cause->detail});
+    free(text);
+    free(cause);
+}
+
 static void entered(void *context, dn_actor *actor) {
     danaus_port *port = dn_port_of(actor);
     dn_port_update_loop_classes(port);
     if (actor->state == DN_STOPPING) {
         ask_to_stop(port);
     } else if (actor->state == DN_WINDING_DOWN) {
+        if (actor->abandoned && port->activity[0])
+            note_what_was_abandoned(port);
         if (is_failing(actor))
             announce_failure(port);
         refuse_all(port, &port->mail);

@@ -1,7 +1,9 @@
 /* A node's account of itself, which its own thread gives however busy the actors are. */
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "actor/node.h"
 
@@ -83,6 +85,10 @@ void dn_inspect(danaus_node *node, const dn_message *request) {
     put_id(&json, "node", node->id);
     put_text(&json, "name", node->name);
     put_number(&json, "pid", (uint64_t)node->pid);
+    char host[HOST_NAME_MAX + 1] = "";
+    (void)gethostname(host, HOST_NAME_MAX);
+    put_text(&json, "host", host);
+    put_id(&json, "gateway", node->gateway);
     put_id(&json, "controller", node->supervisor.controller);
     put_key(&json, "actors");
     put_raw(&json, "[");

@@ -8,13 +8,17 @@ import time
 from collections import defaultdict
 from typing import BinaryIO
 
+from danaus._actor import ROOT_PORT, Route
 from danaus._ps import procfs
-from danaus._ps.survey import Program
+from danaus._ps.survey import Program, visiting
 from danaus._ps.tree import in_natural_order
 from danaus.actor._stacks import FILE_NAME, SIGNAL
 
 _POLL_SECONDS = 0.05
 _THREAD_HEADING = re.compile(r"^(?:Current thread|Thread) 0x\w+", re.MULTILINE)
+
+# By gateway, which is 0 for this machine, and pid.
+_Texts = dict[tuple[int, int], str]
 
 
 def _has_signal(pid: int, mask: str) -> bool:
@@ -55,14 +59,46 @@ def _collect(pids: list[int], timeout: float) -> dict[int, str]:
     return {pid: text or "It did not answer." for pid, text in texts.items()}
 
 
+def _ask_workers(program: Program, pids: dict[int, list[int]], timeout: float) -> _Texts:
+    """Only a process on their own machine can read those procs' stacks."""
+    texts: _Texts = {}
+    with visiting(program.gateway) as node:
+        calls = {
+            gateway: Route((gateway,), ROOT_PORT).call(node.root, (_collect, (there, timeout)))
+            for gateway, there in pids.items()
+        }
+        deadline = time.monotonic() + 2 * timeout
+        for gateway, call in calls.items():
+            while not call.wait(_POLL_SECONDS) and time.monotonic() < deadline:
+                pass
+            (found,) = call.values() or [dict.fromkeys(pids[gateway], "Its worker did not answer.")]
+            texts |= {(gateway, pid): text for pid, text in found.items()}
+    return texts
+
+
+def _names(program: Program) -> _Texts:
+    procs = {(0, each.pid): (each.name, "") for each in program.processes if each.node and each.pid}
+    for node in program.adopted().keys() & program.reports.keys():
+        report = program.reports[node]
+        gateway = program.far_gateway(report)
+        procs[gateway, report["pid"]] = (report["name"], f" on {report['host']}" if gateway else "")
+    ordered = sorted(procs.items(), key=lambda item: in_natural_order(item[1][0]))
+    everyone = [((0, program.controller_pid), ("<root>", "")), *ordered]
+    return {key: f"{name} (pid {key[1]}{where})" for key, (name, where) in everyone}
+
+
 def draw(program: Program, timeout: float) -> str:
     """Processes with the same stacks are shown together, so that the odd one stands out."""
-    procs = [process for process in program.processes if process.node and process.pid]
-    procs.sort(key=lambda process: in_natural_order(process.name))
-    names = {program.controller_pid: "<root>"} | {proc.pid: proc.name for proc in procs}
+    names = _names(program)
+    pids = defaultdict(list)
+    for gateway, pid in names:
+        pids[gateway].append(pid)
+    texts = {(0, pid): text for pid, text in _collect(pids.pop(0), timeout).items()}
+    if pids:
+        texts |= _ask_workers(program, pids, timeout)
     sharers = defaultdict(list)
-    for pid, text in _collect(list(names), timeout).items():
-        sharers[_THREAD_HEADING.sub("Thread", text).strip()].append(f"{names[pid]} (pid {pid})")
+    for key, name in names.items():
+        sharers[_THREAD_HEADING.sub("Thread", texts[key]).strip()].append(name)
     return "\n\n".join(
         f"Stacks of {', '.join(who)}:\n{textwrap.indent(text, '  ')}"
         for text, who in sharers.items()

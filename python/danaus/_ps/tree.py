@@ -20,6 +20,7 @@ class _Row:
     state: str
     endpoint: str = ""
     queued: int | None = None
+    host: str = ""  # unless it is this machine
     children: list["_Row"] = field(default_factory=list)
 
 
@@ -31,12 +32,14 @@ def _silent_row(name: str, pid: int, remark: str) -> _Row:
     return _Row(name, pid, "frozen" if procfs.is_frozen(pid) else remark or "not answering")
 
 
-def _actor_row(report: Report, actor: Report, controller_pid: int) -> _Row:
+def _actor_row(report: Report, actor: Report, program: Program) -> _Row:
+    host = report["host"] if program.far_gateway(report) else ""
     if int(actor["port"], 16) != ROOT_PORT:
         name = f"{actor['name']}[{actor['rank']}]"
     else:
-        name = "<root>" if report["pid"] == controller_pid else f"proc {report['name']}"
-    return _Row(name, report["pid"], actor["state"], actor["activity"] or "", actor["queued"])
+        is_root = report["pid"] == program.controller_pid and not host
+        name = "<root>" if is_root else f"proc {report['name']}"
+    return _Row(name, report["pid"], actor["state"], actor["activity"] or "", actor["queued"], host)
 
 
 def _build(program: Program) -> _Row:
@@ -45,7 +48,7 @@ def _build(program: Program) -> _Row:
     for node, report in program.reports.items():
         for actor in report["actors"]:
             address = (node, int(actor["port"], 16))
-            rows[address] = _actor_row(report, actor, program.controller_pid)
+            rows[address] = _actor_row(report, actor, program)
             if address[1] != ROOT_PORT:
                 owners[address] = (int(actor["owner_node"], 16), int(actor["owner_port"], 16))
         for proc in report["procs"]:
@@ -54,8 +57,13 @@ def _build(program: Program) -> _Row:
     for node, process in procs.items():
         if (node, ROOT_PORT) not in rows:
             rows[node, ROOT_PORT] = _silent_row(f"proc {process.name}", process.pid, process.remark)
+    for node, proc in program.adopted().items():
+        if (node, ROOT_PORT) not in rows:
+            rows[node, ROOT_PORT] = _Row(f"proc on a worker[{proc['rank']}]", 0, "not answering")
 
-    process_rows = {row.pid: row for (_, port), row in rows.items() if port == ROOT_PORT}
+    process_rows = {
+        row.pid: row for (_, port), row in rows.items() if port == ROOT_PORT and not row.host
+    }
     root = process_rows.get(program.controller_pid) or _silent_row(
         "<root>", program.controller_pid, ""
     )
@@ -72,7 +80,8 @@ def _build(program: Program) -> _Row:
 
 def _cells(row: _Row, branch: str = "", stem: str = "") -> Iterator[tuple[str, ...]]:
     queued = "" if row.queued is None else str(row.queued)
-    yield branch + row.name, str(row.pid or "-"), row.state, row.endpoint, queued
+    pid = f"{row.pid}@{row.host}" if row.host else str(row.pid or "-")
+    yield branch + row.name, pid, row.state, row.endpoint, queued
     children = sorted(row.children, key=lambda child: in_natural_order(child.name))
     for child in children:
         is_last = child is children[-1]

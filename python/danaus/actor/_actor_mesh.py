@@ -13,7 +13,7 @@ from danaus.actor._definition import Actor, Interface, Method
 from danaus.actor._endpoint import Endpoint, PlainMethod
 from danaus.actor._escort import NeedsEscort
 from danaus.actor._future import Future, completed
-from danaus.actor._members import Callee, Members, Replies, nothing
+from danaus.actor._members import Callee, Members, Replies, nothing, stopping
 from danaus.mesh import MeshTrait, Shape
 
 if TYPE_CHECKING:
@@ -82,7 +82,10 @@ class ActorMesh(MeshTrait, Generic[A]):
         return self._spawned or completed(None)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """Lets the actors handle what they have queued and clean up. The procs carry on."""
+        """Lets the actors handle what they have queued and clean up. The procs carry on.
+
+        If one is still busy after `stop_actor_timeout` it is abandoned, and the future raises.
+        """
         members, owner = self._members, self._owner
         if owner is None:
             raise NotImplementedError(
@@ -90,7 +93,7 @@ class ActorMesh(MeshTrait, Generic[A]):
             )
         call = _actor.Route(members.nodes, members.mesh_id).stop(owner._port, reason)
         owner._owned.stopped(members, reason)
-        return Replies(call, Callee(members, "stop"), nothing)
+        return stopping(call, members, lambda: members.abandoned(call.node))
 
 
 def _sources_without_files(filenames: set[str]) -> dict[str, list[str]]:

@@ -14,6 +14,8 @@ import danaus
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from danaus.actor._proc import main; main()"
 _ARGS = ("-P", "-c", _BOOT, os.path.dirname(os.path.dirname(danaus.__file__)))
 
+# Each host has its own value for these.
+_OF_ONE_HOST = ("DANAUS_INTERFACE", "DANAUS_KEY_FILE", "DANAUS_HOST_ID")
 # Variables that are read before a template forks: by the loader, the C library and Python,
 _READ_AT_START = ("LD_", "GLIBC_", "MALLOC_", "LC_", "LANG", "PYTHON", "ASAN_", "TSAN_")
 # and by the libraries that tend to be preloaded.
@@ -42,7 +44,26 @@ def python_command(executable: str | None) -> BootstrapCommand:
 
 def default_bootstrap_cmd() -> BootstrapCommand:
     """The command that starts this process's procs."""
-    return python_command(None).with_env(os.environ)
+    env = {name: value for name, value in os.environ.items() if name not in _OF_ONE_HOST}
+    return python_command(None).with_env(env)
+
+
+def localized(
+    command: BootstrapCommand, any_python: bool, env: Mapping[str, str]
+) -> BootstrapCommand:
+    """Another machine's command, for this one. `env` gives way to the command's own."""
+    if tuple(command.args[:-1]) == _ARGS[:-1]:
+        command = replace(command, args=list(_ARGS))
+    program = sys.executable if any_python else command.program
+    return replace(command, program=program, env={**env, **command.env})
+
+
+def without_interpreter(path: Sequence[str]) -> list[str]:
+    """Leaves out the standard library and installed packages, which another has its own of."""
+    import sysconfig
+
+    stock = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
+    return [entry for entry in path if not any(f"{entry}/".startswith(f"{s}/") for s in stock)]
 
 
 def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
@@ -67,8 +88,12 @@ def launch_options(
     inherited: Mapping[bytes, bytes],
     preload: Sequence[str],
     path: Sequence[str],
+    controller: int,
 ) -> dict[str, object]:
-    """The arguments of `Node.start_proc` that say what to run."""
+    """The arguments of `Node.start_proc` that say what to run.
+
+    Programs share no preloads, since the code may have changed between their starts.
+    """
     env = {**inherited, **_encoded(command.env)}
     argv = [command.arg0 or command.program, *command.args]
     key = None
@@ -77,7 +102,8 @@ def launch_options(
     # Any other command may be a wrapper that has to run for each proc.
     if tuple(command.args) == _ARGS and not _is_script(command.program):
         early = tuple(map(os.fsencode, _READ_AT_START + (_READ_AT_IMPORT if preload else ())))
-        key = repr(sorted(item for item in env.items() if item[0].startswith(early))).encode()
+        variables = sorted(item for item in env.items() if item[0].startswith(early))
+        key = repr((variables, controller if preload else 0)).encode()
     return {
         "program": os.fsencode(command.program),
         "argv": tuple(map(os.fsencode, argv)),

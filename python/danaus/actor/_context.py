@@ -74,12 +74,14 @@ class Owned:
         members.stop_reason = members.stop_reason or reason
         self.retire(members)
 
-    def procs_stopped(self, procs: Members, reason: str) -> None:
-        """Covers the procs, and the meshes that lived only there."""
+    def procs_stopped(self, procs: Members, reason: str) -> list[Members]:
+        """Covers the meshes that lived only there, and the procs. Gives them all."""
         nodes = set(procs.nodes)
-        for members in [procs, *list(self._live.values())]:
-            if nodes.issuperset(members.nodes):
-                self.stopped(members, reason)
+        there = [each for each in list(self._live.values()) if nodes.issuperset(each.nodes)]
+        there = [*(members for members in there if members is not procs), procs]
+        for members in there:
+            self.stopped(members, reason)
+        return there
 
     def all_stopped(self, reason: str) -> None:
         for members in list(self._live.values()):

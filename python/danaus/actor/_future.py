@@ -8,6 +8,7 @@ import math
 import threading
 import time
 import warnings
+import weakref
 from asyncio import _get_running_loop
 from collections.abc import Callable, Generator
 from typing import Any, Generic, NoReturn, TypeVar
@@ -138,6 +139,35 @@ class Promise(Future[R]):
     def _watch(self, choose_port: ChoosePort) -> None:
         if self._source.is_set():
             _wakeups.wake(id(self._source))
+
+
+class News(Promise[str]):
+    """A text that may never come. The first that is told stands. `source` is kept alive."""
+
+    __slots__ = ("_followers", "_keeps", "_lock", "text")
+
+    def __init__(self, source: object = None) -> None:
+        super().__init__()
+        self.text: str | None = None
+        self._followers: weakref.WeakSet[News] = weakref.WeakSet()
+        self._keeps = source
+        self._lock = threading.Lock()
+
+    def tell(self, text: str) -> None:
+        with self._lock:
+            if self.text:
+                return
+            self.text = text
+        self.complete(text)
+        for follower in list(self._followers):
+            follower.tell(text)
+
+    def follow(self, other: News) -> None:
+        with other._lock:
+            if not other.text:
+                other._followers.add(self)
+        if other.text:
+            self.tell(other.text)
 
 
 def completed(value: R | None, error: Exception | None = None) -> Future[R]:

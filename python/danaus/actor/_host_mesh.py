@@ -4,42 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
+from danaus.actor._attachment import Attachment, local_attachment
 from danaus.actor._context import context
-from danaus.actor._future import Future, completed, in_thread
+from danaus.actor._future import Future, News, completed, in_thread
 from danaus.actor._launcher import Launcher
 from danaus.actor._proc_mesh import ProcMesh
-from danaus.actor._process import process
 from danaus.actor._spawn_procs import Commands, Order, spawn_procs
-from danaus.actor._worker_link import WorkerLink, link_to
 from danaus.mesh import Extent, MeshTrait, Point, Shape
 
-# A worker's address, or None for the machine that the program started on.
-Address = str | Future[str] | None
-
-
-class Attachment:
-    """What the views of one HostMesh share within a process."""
-
-    def __init__(self, addresses: Sequence[Address]) -> None:
-        self.addresses = addresses
-        self.spawned: list[ProcMesh] = []
-        self.ended = False
-        # The procs that serve as its workers, if it started them itself.
-        self.workers: ProcMesh | None = None
-
-    def address(self, rank: int) -> str | None:
-        address = self.addresses[rank]
-        if not isinstance(address, Future):
-            return address
-        value, error = address._wait()
-        if error:
-            raise error
-        return str(value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Attachment, ([self.address(rank) for rank in range(len(self.addresses))],)
+if TYPE_CHECKING:
+    from danaus.actor._worker_link import WorkerLink
 
 
 class HostMesh(MeshTrait):
@@ -80,11 +57,10 @@ class HostMesh(MeshTrait):
         return self.slice(**Point(position, self.extent))
 
     def _launcher(self, position: int) -> Launcher:
-        address = self._attachment.address(self._shape._ranks[position])
-        return process().local if address is None else link_to(address)
+        return self._attachment.launcher(self._shape._ranks[position])
 
     def _links(self) -> list[WorkerLink]:
-        return [link_to(address) for address in self._addresses() if address is not None]
+        return [link for rank in self._shape._ranks if (link := self._attachment.link(rank))]
 
     def spawn_procs(
         self,
@@ -137,6 +113,41 @@ class HostMesh(MeshTrait):
         return in_thread(lambda: all(link.connected.get() for link in self._links()))
 
     @property
+    def lost(self) -> Future[str]:
+        """Resolves to the cause once a host is gone, has been silent too long, or was never found.
+
+        Its procs have failed by then, or are about to. To use it again, attach anew.
+        """
+        return self._first("lost")
+
+    @property
+    def preempted(self) -> Future[str]:
+        """Resolves to a description once a host has been given notice. Its procs still run."""
+        return self._first("preempted")
+
+    def _first(self, kind: Literal["lost", "preempted"]) -> News:
+        attachment = self._attachment
+        key = (kind, *self._shape._ranks)
+        if key in attachment.news:
+            return attachment.news[key]
+        news = attachment.news.setdefault(key, News(attachment))
+
+        def follow(rank: int) -> None:
+            try:
+                if link := attachment.link(rank):
+                    news.follow(getattr(link, kind))
+            except Exception as error:
+                if kind == "lost":
+                    news.tell(f"host {rank} of {self} has no address: {error}")
+
+        for rank in self._shape._ranks:
+            if isinstance(attachment.addresses[rank], Future):
+                in_thread(partial(follow, rank))
+            else:
+                follow(rank)
+        return news
+
+    @property
     def agent_pid(self) -> int:
         """The process that is the parent of this machine's procs, or 0 before the first spawn."""
         return context().actor_instance._port.node.agent_pid()
@@ -161,13 +172,17 @@ class HostMesh(MeshTrait):
         stops = [procs.stop("its hosts were stopped") for procs in attachment.spawned]
 
         def finish() -> None:
-            for stop in stops:
-                stop.get()
+            errors = [error for stop in stops if (error := stop.exception())]
             if shut_down and attachment.workers:
                 attachment.workers.stop().get()
             elif shut_down:
-                for link in self._links():
+                links = self._links()
+                for link in links:
                     link.shut_down()
+                for link in links:
+                    link.lost.get()
+            if errors:
+                raise errors[0]
 
         return in_thread(finish)
 
@@ -190,4 +205,4 @@ class HostMesh(MeshTrait):
 
 
 def local_host() -> HostMesh:
-    return HostMesh(Attachment([None]), None, Shape.from_extent(Extent((), ())))
+    return HostMesh(local_attachment(), None, Shape.from_extent(Extent((), ())))

@@ -12,6 +12,9 @@ from danaus.mesh import Extent, Point, Shape
 
 R = TypeVar("R")
 
+# How the runtime ends the cause of an actor that it has abandoned.
+_ABANDONED = b"(the stop timed out, so its queue and its clean-up were dropped)"
+
 
 def link(kind: str, name: str, point: Point) -> str:
     """One link of an ownership chain."""
@@ -54,6 +57,18 @@ class Members:
             return None
         cause = (_actor.STOPPED, encode(self.stop_reason), b"")
         return Account.of_cause(self.chain(shape._ranks[0]), cause)
+
+    def abandoned(self, node: _actor.Node) -> Account | None:
+        """The account of a member whose stop timed out.
+
+        One that was still in `__init__` does not count: it had nothing to clean up.
+        """
+        port = _actor.ROOT_PORT if self.kind == "procs" else self.mesh_id
+        for rank, member in enumerate(self.nodes):
+            fate = node.fate(member, port)
+            if fate and _ABANDONED in fate[1] and not fate[1].endswith(b" in __init__"):
+                return Account.of_cause(self.chain(rank), fate)
+        return None
 
 
 class Callee:
@@ -138,6 +153,21 @@ def value_of(reply: _actor.Message) -> Any:
     if reply.tag & _actor.REPLY_ERROR:
         raise value
     return value
+
+
+def stopping(
+    call: _actor.Call, members: Members, timed_out: Callable[[], Account | None]
+) -> Future[None]:
+    """Resolves when the members have ended, with an error if that took force."""
+    callee = Callee(members, "stop")
+
+    def check(_ends: list[Any]) -> None:
+        if account := timed_out():
+            raise callee.error(
+                account.followed_by("See stop_actor_timeout and process_exit_timeout.")
+            )
+
+    return Replies(call, callee, check)
 
 
 def nothing(_values: list[Any]) -> None:

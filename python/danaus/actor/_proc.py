@@ -10,15 +10,19 @@ import io
 import os
 import pickle
 import sys
+import threading
 import time
 from collections.abc import Awaitable
 
 from danaus import _actor, _settings
-from danaus.actor import _main_thread
+from danaus.actor import _main_thread, _shelter
+from danaus.actor._addresses import is_tcp
 from danaus.actor._errors import ActorError, whereabouts
-from danaus.actor._future import in_thread
+from danaus.actor._future import Promise, in_thread
+from danaus.actor._launcher import GATEWAY
 from danaus.actor._proc_mesh import Papers
 from danaus.actor._process import Process
+from danaus.actor._watchdog import Vigil
 from danaus.mesh import Point
 
 
@@ -53,18 +57,36 @@ async def _wait(awaitable: Awaitable[object]) -> None:
     await awaitable
 
 
-def _bootstrap(process: Process, pickled: bytes) -> None:
-    try:
-        result = pickle.loads(pickled)()
-        if inspect.isawaitable(result):
-            asyncio.run(_wait(result))
-    except BaseException as error:
-        raise ActorError(
-            error, f"The bootstrap of {process.root} {whereabouts()} failed."
-        ) from None
+def _start_bootstrap(process: Process, pickled: bytes) -> None:
+    done = process.bootstrapped = Promise[None]()
+
+    def fail(error: BaseException) -> None:
+        heading = f"The bootstrap of {process.root} {whereabouts()} failed."
+        done.complete(None, ActorError(error, heading))
+
+    def give_up(cause: str, stack: str) -> None:
+        fail(TimeoutError(f"{cause}\n{stack}"))
+
+    vigil = Vigil("loading it", "mesh_proc_spawn_max_idle", give_up)
+
+    def run() -> None:
+        vigil.enter(threading.get_ident())
+        try:
+            function = pickle.loads(pickled)
+            if vigil.end():
+                if inspect.isawaitable(result := function()):
+                    asyncio.run(_wait(result))
+                done.complete(None)
+        except BaseException as error:
+            vigil.end()
+            fail(error)
+
+    process.watchdog.add(vigil)
+    in_thread(run)
 
 
 def main() -> None:
+    _shelter.enter()
     _preload(*sys.argv[2:])
     _actor.serve_template()
     birth = _actor.birth()
@@ -72,8 +94,10 @@ def main() -> None:
         sys.exit("this command runs a proc, and only a Danaus host agent can start it")
     node_id, listener, payload = birth
     _become_new()
+    _shelter.exclude_forks()
 
-    papers: Papers = pickle.loads(payload)
+    (gateway,) = GATEWAY.unpack_from(payload)
+    papers: Papers = pickle.loads(payload[GATEWAY.size :])
     sys.argv = papers.argv
     # Another interpreter must find its own standard library and packages first.
     path = (papers.path, sys.path) if papers.prefix == sys.prefix else (sys.path, papers.path)
@@ -82,14 +106,18 @@ def main() -> None:
 
     members = papers.procs._members
     rank = members.nodes.index(node_id)
-    node = _actor.Node(f"{members.name}[{rank}]", node_id, listener, papers.controller)
+    node = _actor.Node(f"{members.name}[{rank}]", node_id, listener, papers.controller, gateway)
+    hosts = papers.procs._hosts
+    host = hosts._shape._ranks[papers.procs._host_of(rank)]
+    if is_tcp(hosts._attachment.address(host)):
+        hosts._attachment.learn(host, gateway)
     point = Point(rank, members.extent)
     process = Process(node, papers.controller, papers.procs, point, members.chain(rank))
     process.install()
 
     def start() -> None:
         if bootstrap := papers.bootstrap:
-            process.bootstrapped = in_thread(lambda: _bootstrap(process, bootstrap))
+            _start_bootstrap(process, bootstrap)
         process.start()
 
     _main_thread.serve(start)

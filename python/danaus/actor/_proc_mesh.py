@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import logging
+import threading
+import time
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
-from danaus import _actor
+from danaus import _actor, _settings
 from danaus.actor import _actor_mesh, _logging
 from danaus.actor._context import Instance, context
 from danaus.actor._definition import Actor
+from danaus.actor._errors import Account
 from danaus.actor._future import Future, Promise, in_thread
 from danaus.actor._launcher import FLUSH_SECONDS, Event, Launcher, print_lines
-from danaus.actor._members import Callee, Members, Replies, nothing
+from danaus.actor._members import Callee, Members, Replies, nothing, stopping
 from danaus.actor._process import ask, process
 from danaus.actor._tensor_methods import TensorMethods
 from danaus.mesh import Extent, Shape
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
     from danaus.actor._host_mesh import HostMesh
 
 A = TypeVar("A", bound=Actor)
+
+# How the host agent ends the account of a proc that outstayed its grace.
+_OVERSTAYED = b"because it did not exit in time"
 
 
 class Papers(NamedTuple):
@@ -43,6 +49,8 @@ class Launch:
         self.streams = False
         self._nodes = nodes
         self._pids: dict[int, int] = {}
+        self._ends: dict[int, Event] = {}
+        self._all_ended = threading.Event()
 
     def on_event(self, event: Event) -> None:
         if event.kind in (_actor.PROC_STDOUT, _actor.PROC_STDERR):
@@ -51,6 +59,18 @@ class Launch:
             self._pids[event.proc] = event.number if event.kind == _actor.PROC_STARTED else 0
             if len(self._pids) == len(self._nodes):
                 self.pids.complete([self._pids[node] for node in self._nodes])
+        if event.kind == _actor.PROC_ENDED:
+            self._ends[event.proc] = event
+            if len(self._ends) == len(self._nodes):
+                self._all_ended.set()
+
+    def overstayer(self, members: Members) -> Account | None:
+        """For procs that have ended, whose events are at most a moment behind that news."""
+        self._all_ended.wait(FLUSH_SECONDS)
+        for rank, node in enumerate(self._nodes):
+            if (end := self._ends.get(node)) and end.text.endswith(_OVERSTAYED):
+                return Account.of_cause(members.chain(rank), (end.number, end.text, end.detail))
+        return None
 
 
 def _await_bootstrap() -> None:
@@ -124,25 +144,39 @@ class ProcMesh(TensorMethods):
         return self._hosts._one(self._host_of(self._shape._ranks[0]))
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """Stops the actors, and lets the processes exit. Resolves when they are gone."""
-        launch, members = self._owned_launch("stop"), self._members
-        owner = launch.owner
+        """Stops the actors, and lets the processes exit. Resolves when they are gone.
+
+        If that timed out, so that an actor was abandoned or a process killed, the future raises.
+        """
+        return self._stop(self._owned_launch("stop"), reason, is_gentle=True)
+
+    def _stop(self, launch: Launch, reason: str, is_gentle: bool) -> Future[None]:
+        members, owner = self._members, launch.owner
+        earliest_force = time.monotonic() + _settings.seconds("stop_actor_timeout")
         call = _actor.Route(members.nodes, _actor.ROOT_PORT).stop(owner._port, reason)
-        owner._owned.procs_stopped(members, reason)
-        gone = Replies(call, Callee(members, "stop"), nothing)
+        meshes = owner._owned.procs_stopped(members, reason)
+
+        def timed_out() -> Account | None:
+            if not is_gentle:
+                return None
+            if account := next(filter(None, (each.abandoned(call.node) for each in meshes)), None):
+                return account
+            return launch.overstayer(members) if time.monotonic() >= earliest_force else None
+
+        gone = stopping(call, members, timed_out)
         if not launch.streams:
             return gone
 
         def wait_and_flush() -> None:
-            gone.get()
+            gone.exception()
             _flush_output()
+            gone.get()
 
         return in_thread(wait_and_flush)
 
     def kill(self) -> Future[None]:
         """Ends the processes with SIGKILL, which is no fault. Resolves when they are gone."""
-        self._owned_launch("kill")
-        gone = self.stop("killed by its owner")
+        gone = self._stop(self._owned_launch("kill"), "killed by its owner", is_gentle=False)
         for node, launcher in self._launchers():
             launcher.end(node, 0)
         return gone

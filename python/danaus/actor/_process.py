@@ -9,8 +9,8 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from danaus import _actor, _debug_hook, _settings
@@ -21,13 +21,18 @@ from danaus.actor._errors import Account, ActorError, MeshFailure, whereabouts
 from danaus.actor._faults import Faults
 from danaus.actor._future import Future, completed, in_thread
 from danaus.actor._ids import ActorId
-from danaus.actor._launcher import Launcher, LocalLauncher, flush_printed_lines
+from danaus.actor._launcher import LocalLauncher, flush_printed_lines
 from danaus.actor._sync_runner import SyncRunner
+from danaus.actor._watchdog import Watchdog
 from danaus.errors import ClosedError, DanausError
 from danaus.mesh import Extent, Point
 
 if TYPE_CHECKING:
+    from danaus.actor._addresses import TcpAddress, Trust
+    from danaus.actor._lending import Lender
     from danaus.actor._proc_mesh import ProcMesh
+    from danaus.actor._tunnel import Tunnel
+    from danaus.actor._worker_link import WorkerLink
 
 # At exit, actors get this long to clean up before their procs are killed (S2).
 _EXIT_SECONDS = 1.0
@@ -42,7 +47,13 @@ class Process:
         self.controller = controller
         self.is_client = controller == node.id
         self.local = LocalLauncher(node)
-        self.workers: dict[str, Launcher] = {}
+        self.workers: set[WorkerLink] = set()
+        self.lender: Lender | None = None
+        # The HOST:PORT of the worker through which this client reaches the others.
+        self.via: str | None = None
+        self.tunnels: dict[str, Tunnel] = {}
+        self.watchdog = Watchdog()
+        self._listening: str | None = None
         self.bootstrapped: Future[None] = completed(None)
         self._port = node.root
         self._faults = Faults(self.is_client)
@@ -69,11 +80,35 @@ class Process:
             delivery_timeout=_settings.seconds("message_delivery_timeout"),
             stop_timeout=stop_timeout,
             exit_timeout=stop_timeout + _settings.seconds("process_exit_timeout"),
+            host_timeout=_settings.limit("mesh_orphan_timeout"),
         )
 
+    def listen(self, place: TcpAddress, trust: Trust, only_first: bool = False) -> str:
+        """Accepts other hosts there, and gives the HOST:PORT that they dial."""
+        with _lock:
+            if not (only_first and self._listening):
+                advertised = None if place.dial == place.bind else place.dial
+                self._listening = self.node.listen(
+                    place.bind, advertised, place.fd, trust.key_file, trust.everyone
+                )
+            return self._listening
+
+    @contextmanager
+    def naming_host(self) -> Iterator[int]:
+        """For a `Node.locate` that is not repeated."""
+        host = self.node.new_host()
+        try:
+            yield host
+        finally:
+            self.node.abandon_host(host, "it was not found")
+
     def flush_output(self, timeout: float) -> None:
-        for launcher in [self.local, *list(self.workers.values())]:
-            launcher.flush(timeout)
+        deadline = time.monotonic() + timeout
+        flushes = [worker.flush(timeout) for worker in list(self.workers)]
+        self.local.flush(timeout)
+        for flush in flushes:
+            with suppress(TimeoutError):
+                flush.exception(max(deadline - time.monotonic(), 0))
         flush_printed_lines()
 
     def start(self) -> None:
@@ -83,7 +118,7 @@ class Process:
         """Runs the root until it is asked to stop. Until then it blocks only to receive."""
         try:
             with suppress(ClosedError):
-                while self._handle(self._port.receive(_actor.ANY, None)):
+                while self._handle(self._port.receive(_actor.ANY, self.watchdog.patrol())):
                     pass
                 self.stop_all(None)
         finally:
@@ -120,10 +155,12 @@ class Process:
             name=f"actor {birth.members.name}",
             daemon=True,
         )
+        self.watchdog.add(runner.vigil)
         message.reply(None)
         try:
             thread.start()
         except RuntimeError as error:
+            runner.vigil.end()
             subject = birth.members.chain(message.rank)
             message.actor.finish(Account.of_exception(subject, "its thread", error).to_cause())
 
@@ -156,6 +193,8 @@ class Process:
         finally:
             self._port.finish(None)
             self.node.close(_SEND_SECONDS)
+            for tunnel in list(self.tunnels.values()):
+                tunnel.close()
             with _lock:
                 if _process is self:
                     _process = _context.root = None

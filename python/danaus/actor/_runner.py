@@ -32,6 +32,7 @@ from danaus.actor._errors import (
 from danaus.actor._future import Future
 from danaus.actor._ids import ActorId
 from danaus.actor._members import Callee, Replies, nothing
+from danaus.actor._watchdog import Vigil
 from danaus.errors import ClosedError
 from danaus.mesh import Point, Shape
 
@@ -71,19 +72,17 @@ class Runner:
         self._failure: Account | None = None
         self._children_gone: Future[None] | None = None
         self._ending = False
+        self.vigil = Vigil("loading its class and arguments", "actor_spawn_max_idle", self._abandon)
+        self._begin("__init__")
         for filename, lines in birth.sources.items():
             linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
     def _drive(self) -> None:
-        """Runs `_live` to its end."""
-        raise NotImplementedError
-
-    async def _serve(self) -> None:
-        """Handles messages until `_ending`."""
+        """Runs `_construct`, handles messages until `_ending`, and runs `_retire`."""
         raise NotImplementedError
 
     def _wake(self) -> None:
-        """Makes `_serve` notice `_ending`. Called from any thread."""
+        """Makes `_drive` notice `_ending`. Called from any thread."""
         raise NotImplementedError
 
     async def _result(self, awaitable: Awaitable[Any]) -> Any:
@@ -102,6 +101,7 @@ class Runner:
         except BaseException as error:
             self._fail_in("the runtime", error)
         finally:
+            self.vigil.end()
             self._finish()
             # These cycles would keep the actor and its port until the collector's next full pass.
             self._actor = None
@@ -129,9 +129,7 @@ class Runner:
     def _finish(self) -> None:
         self._port.finish(self._failure and self._failure.to_cause())
 
-    async def _live(self) -> None:
-        self._construct()
-        await self._serve()
+    async def _retire(self) -> None:
         with suppress(SupervisionError):
             await self._result(self._wind_down())
         await self._settle_signals()
@@ -146,15 +144,19 @@ class Runner:
     def _construct(self) -> None:
         spawn, self._spawn = self._spawn, None
         assert spawn is not None
-        self._begin("__init__")
+        self.vigil.enter(threading.get_ident())
         try:
             cls, args, kwargs = spawn.load(1)
+            if not self.vigil.end():
+                return
             self._actor = cls(*args, **kwargs)
             _end_debugging(None)
         except BaseException as error:
             _end_debugging(error)
             self._fail_in("__init__", error)
-        self._end("__init__")
+        finally:
+            self.vigil.end()
+            self._end("__init__")
 
     def _begin(self, activity: str) -> None:
         self._running.append(activity)
@@ -262,7 +264,8 @@ class Runner:
         current.set(self._context)
         seconds = _settings.seconds("cleanup_timeout")
         # A thread, since the hook may block this one.
-        timer = threading.Timer(seconds, self._abandon_clean_up, (seconds,))
+        cause = f"__cleanup__ timed out: it took longer than cleanup_timeout ({seconds:g} s)"
+        timer = threading.Timer(seconds, self._abandon, (cause,))
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.
             timer.start()
         self._begin("__cleanup__")
@@ -277,9 +280,9 @@ class Runner:
         finally:
             timer.cancel()
 
-    def _abandon_clean_up(self, seconds: float) -> None:
-        cause = f"__cleanup__ timed out: it took longer than cleanup_timeout ({seconds:g} s)"
-        self.fail(Account.of_event(self._instance, cause))
+    def _abandon(self, cause: str, stack: str = "") -> None:
+        """Ends the actor without its thread, which is stuck."""
+        self.fail(Account.of_event(self._instance, cause, stack))
         self._finish()
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from danaus import _actor, _settings
-from danaus.actor._command import BootstrapCommand, python_command
+from danaus.actor._command import BootstrapCommand, python_command, without_interpreter
 from danaus.actor._context import context
 from danaus.actor._errors import encode
 from danaus.actor._launcher import Request
@@ -103,15 +103,21 @@ def _cwd() -> bytes | None:
         return None
 
 
-def _reserve(count: int) -> dict[int, int]:
-    """The listener of each node to come."""
+def _close(listener: int) -> None:
+    if listener >= 0:
+        os.close(listener)
+
+
+def _reserve(hosts: HostMesh, per_host: int) -> dict[int, int]:
+    """The listener of each node to come, or -1 where its own host makes that."""
     listeners: dict[int, int] = {}
     try:
-        for _ in range(count):
-            listeners.update([_actor.reserve()])
+        for launcher in map(hosts._launcher, range(len(hosts))):
+            for _ in range(per_host):
+                listeners.update([launcher.reserve()])
     except BaseException:
         for listener in listeners.values():
-            os.close(listener)
+            _close(listener)
         raise
     return listeners
 
@@ -137,9 +143,12 @@ def spawn_procs(hosts: HostMesh, order: Order) -> ProcMesh:
         "cwd": _cwd(),
         "tail_lines": _settings.value("tail_log_lines"),
         "forward_output": forwards,
+        "start_idle_ns": _settings.nanoseconds("mesh_proc_spawn_max_idle"),
+        "frozen_ns": _settings.nanoseconds("get_proc_state_max_idle"),
+        "owner_frozen_ns": _settings.nanoseconds("supervision_watchdog_timeout"),
     }
 
-    listeners = _reserve(extent.nelements)
+    listeners = _reserve(hosts, per_host)
     nodes = tuple(listeners)
     members = Members(runtime.node.mesh_id(), "procs", order.name, nodes, extent, str(owner))
     procs = ProcMesh(members, hosts, forwards, Shape.from_extent(extent))
@@ -149,17 +158,27 @@ def spawn_procs(hosts: HostMesh, order: Order) -> ProcMesh:
     try:
         settings = dict(_settings.overrides)
         papers = Papers(procs, runtime.controller, sys.argv, path, sys.prefix, settings, bootstrap)
-        shared["payload"] = pickle.dumps(papers)
+        common = Request(
+            command=commands[0],
+            any_python=order.command is None and hosts._python is None,
+            preload=list(order.preload),
+            path=path,
+            portable_path=without_interpreter(path) if order.preload else (),
+            controller=runtime.controller,
+            gateway=runtime.node.gateway,
+            papers=pickle.dumps(papers),
+            options={},
+        )
         for rank, (node, launcher) in enumerate(procs._launchers()):
             log = log_dir and os.path.join(log_dir, f"{order.name.replace('/', '_')}.{rank}.log")
             options = shared | bindings[rank % per_host]
             options |= {"id": node, "name": f"{order.name}[{rank}]"}
             options["output_path"] = log and os.fsencode(log)
-            request = Request(commands[rank], order.preload, path, options)
+            request = common._replace(command=commands[rank], options=options)
             runtime.node.adopt(owner._port, node, members.mesh_id, rank)
             adopted.append(node)
             launcher.start(request, listeners[node], launch.on_event)
-            os.close(listeners.pop(node))
+            _close(listeners.pop(node))
     except BaseException as error:
         _undo(procs, adopted, listeners, error)
         raise
@@ -172,7 +191,7 @@ def _undo(procs: ProcMesh, adopted: list[int], unused: dict[int, int], why: Base
     assert procs._launch is not None
     procs._launch.owner._owned.stopped(procs._members, reason)
     for listener in unused.values():
-        os.close(listener)
+        _close(listener)
     for rank, node in enumerate(adopted):
         procs._hosts._launcher(procs._host_of(rank)).end(node, 0)
         if node in unused:

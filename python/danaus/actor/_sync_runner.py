@@ -39,6 +39,11 @@ class SyncRunner(Runner):
         # An async method behind `as_endpoint`.
         return asyncio.run(wait())
 
+    async def _live(self) -> None:
+        self._construct()
+        await self._serve()
+        await self._retire()
+
     async def _serve(self) -> None:
         while not self._ending:
             await self._handle(

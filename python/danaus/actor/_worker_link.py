@@ -1,4 +1,4 @@
-"""The connection to a worker: a process that lends its machine's host agent, over a Unix socket.
+"""A client's end of its connection to a worker, which lends that machine's host agent.
 
 It carries only requests for procs and their events. Actors talk to each other directly.
 """
@@ -6,226 +6,201 @@ It carries only requests for procs and their events. Actors talk to each other d
 from __future__ import annotations
 
 import os
-import pickle
-import socket
-import struct
 import threading
 import time
-from contextlib import suppress
+from collections import deque
 from typing import Any
 
 from danaus import _actor, _settings
+from danaus.actor._connections import Connection
+from danaus.actor._dialers import Dialer
 from danaus.actor._errors import encode
-from danaus.actor._future import Future, Promise, in_thread
-from danaus.actor._ids import ProcId
+from danaus.actor._future import Future, News, Promise, in_thread
 from danaus.actor._launcher import Event, Request, Watcher
-from danaus.actor._process import Process, process
-from danaus.errors import AuthenticationError, PeerError, ProtocolError
+from danaus.actor._process import Process
+from danaus.errors import AuthenticationError, ClosedError, PeerError, ProtocolError
 
-# Changes whenever the frames do.
-_VERSION = 1
-_HEAD = struct.Struct("<4sIQ")
-_MAGIC = b"DNWK"
-_MAX_FRAME_BYTES = 1 << 30
-_CREDENTIALS = struct.Struct("iII")
-_RETRY_SECONDS = 0.05
-
-
-def socket_path(address: str) -> str:
-    """From `[PROCID@]ipc://PATH` or `inproc://N`. A PATH that begins with @ is abstract."""
-    head, _, path = address.partition("://")
-    proc_id, _, scheme = head.rpartition("@")
-    if proc_id:
-        ProcId.from_string(proc_id)
-    if scheme == "ipc" and path:
-        return "\0" + path[1:] if path.startswith("@") else path
-    if scheme == "inproc" and path:
-        return f"\0danaus/inproc/{os.getpid()}/{path}"
-    if scheme in ("tcp", "tls", "metatls") and path:
-        raise NotImplementedError(f"cannot use {address}: workers are reached only by ipc://PATH")
-    raise ValueError(f"{address!r} is not a worker's address, such as ipc:///tmp/worker")
-
-
-class Connection:
-    """Frames of pickle, each with at most one descriptor, between processes of one user (M4)."""
-
-    def __init__(self, connected: socket.socket) -> None:
-        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        user = _CREDENTIALS.unpack(credentials)[1]
-        if user != os.geteuid():
-            connected.close()
-            raise AuthenticationError(f"the other end belongs to user {user}, not {os.geteuid()}")
-        self._socket = connected
-        self._sending = threading.Lock()
-
-    def send(self, frame: object, fd: int | None = None) -> None:
-        """A lost connection is left for the receiving thread to find."""
-        body = pickle.dumps(frame)
-        head = _HEAD.pack(_MAGIC, _VERSION, len(body))
-        with self._sending, suppress(OSError):
-            socket.send_fds(self._socket, [head], [] if fd is None else [fd], socket.MSG_NOSIGNAL)
-            self._socket.sendall(body, socket.MSG_NOSIGNAL)
-
-    def receive(self) -> tuple[Any, list[int]]:
-        """Raises EOFError when the other end has gone."""
-        try:
-            head, fds, _, _ = socket.recv_fds(self._socket, _HEAD.size, 1)
-            for fd in fds:
-                os.set_inheritable(fd, False)
-            magic, version, size = _HEAD.unpack(head + self._read(_HEAD.size - len(head)))
-            if (magic, version) != (_MAGIC, _VERSION) or size > _MAX_FRAME_BYTES:
-                raise ProtocolError("the other end is not this version of Danaus")
-            return pickle.loads(self._read(size)), fds
-        except OSError as error:
-            raise EOFError(str(error)) from None
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (piece := self._socket.recv(size - len(data))):
-                raise EOFError("the connection was closed")
-            data += piece
-        return data
-
-    def hang_up(self) -> None:
-        """Ends `receive`, at both ends."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        with self._sending:
-            self._socket.close()
+_RETRY_SECONDS = (0.02, 0.5)
+# Each attempt gets at least this long, however little of the whole is left.
+_ATTEMPT_SECONDS = 1.0
 
 
 class WorkerLink:
     """A `Launcher` for a worker, which may still be starting. Requests wait until it is up."""
 
-    def __init__(self, runtime: Process, address: str) -> None:
-        self._runtime = runtime
-        self._address = address
-        self._path = socket_path(address)
+    def __init__(self, runtime: Process, name: str, dialer: Dialer) -> None:
+        self.runtime = runtime
+        self.dialer = dialer
+        self.connected = Promise[bool]()
+        self.lost = News()
+        self.preempted = News()
+        self._name = name
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._connection: Connection | None = None
-        self._backlog: list[tuple[object, int | None]] = []
+        self._backlog: list[tuple[object, int]] = []
         self._watchers: dict[int, Watcher] = {}
         self._ending: set[int] = set()
-        self._flushes: list[Promise[None]] = []
-        self.lost: str | None = None
-        self.connected = Promise[bool]()
-        self._gone: Future[None] = in_thread(self._run)
+        self._flushes: deque[Promise[None]] = deque()
+        self._loss: str | None = None
+        self._is_released = False
+
+    def open(self, was_up: bool, known_loss: str | None) -> None:
+        """A worker that was up has no need of time to start."""
+        if known_loss:
+            self._lose(known_loss, PeerError)
+            return
+        self.runtime.workers.add(self)
+        patience = _settings.seconds("mesh_attach_config_timeout")
+        in_thread(lambda: self._run(patience, was_up))
+
+    def reserve(self) -> tuple[int, int]:
+        return self.dialer.reserve()
 
     def start(self, request: Request, listener: int, watcher: Watcher) -> None:
         proc = request.options["id"]
         with self._lock:
-            if self.lost:
-                raise PeerError(self.lost)
             self._watchers[proc] = watcher
-            self._runtime.local.watch(proc, lambda event: self.end(proc, event.number))
+            if self._loss:
+                self._report_lost(proc, self._loss)
+                return
+            self.runtime.local.watch(proc, lambda event: self.end(proc, event.number))
             self._send(("start", request), listener)
 
     def end(self, proc: int, grace_ns: int) -> None:
         with self._lock:
-            if proc in self._watchers:
-                self._ending.add(proc)
+            if proc not in self._watchers:
+                return
+            self._ending.add(proc)
+            if self._connection or grace_ns:
                 self._send(("end", proc, grace_ns))
+            else:
+                self._withdraw(proc)
+
+    def _withdraw(self, proc: int) -> None:
+        """A kill need not wait for a worker that may never come."""
+        for entry in self._backlog:
+            match entry:
+                case (("start", Request(options=options)), fd) if options["id"] == proc:
+                    self._backlog.remove(entry)
+                    _close(fd)
+                    break
+        self._report_lost(proc, f"it was killed before {self._name} was reached")
 
     def stream(self, proc: int, on: bool, window_ns: int) -> None:
         self._send(("stream", proc, on, window_ns))
 
-    def flush(self, timeout: float) -> None:
+    def flush(self, timeout: float) -> Future[None]:
         flushed = Promise[None]()
         with self._lock:
-            if self.lost or self._connection is None:
-                return
-            self._flushes.append(flushed)
-            self._send(("flush", timeout))
-        with suppress(TimeoutError):
-            flushed.exception(timeout)
+            if self._connection is None:
+                flushed.complete(None)
+            else:
+                self._flushes.append(flushed)
+                self._send(("flush", timeout))
+        return flushed
 
     def shut_down(self) -> None:
-        """Waits until the worker has gone."""
+        """`lost` resolves once the worker has ended its procs and let go of its clients."""
         self._send(("shutdown",))
-        self._gone.exception()
 
-    def _send(self, frame: object, fd: int | None = None) -> None:
+    def release(self) -> None:
+        """No more procs will be asked for, so it closes after the last. For a finalizer."""
+        self._is_released = True
+        if self._is_spent() and self._pid == os.getpid() and (connection := self._connection):
+            connection.hang_up()
+
+    def _is_spent(self) -> bool:
+        return self._is_released and not self._watchers
+
+    def _send(self, frame: object, fd: int = -1) -> None:
         with self._lock:
             if self._connection:
                 self._connection.send(frame, fd)
-            elif not self.lost:
-                self._backlog.append((frame, None if fd is None else os.dup(fd)))
+            elif not self._loss:
+                self._backlog.append((frame, fd if fd < 0 else os.dup(fd)))
 
-    def _dial(self) -> Connection:
-        patience = _settings.seconds("mesh_attach_config_timeout")
+    def _dial(self, patience: float, was_up: bool) -> Connection:
         deadline = time.monotonic() + patience
+        pause, longest_pause = _RETRY_SECONDS
         while True:
-            attempt = socket.socket(socket.AF_UNIX)
             try:
-                attempt.connect(self._path)
-                return Connection(attempt)
-            except OSError as error:
-                attempt.close()
+                return self.dialer.dial(max(deadline - time.monotonic(), _ATTEMPT_SECONDS))
+            except (PeerError, OSError) as error:
+                if was_up or self._is_spent():
+                    raise
                 if time.monotonic() >= deadline:
-                    raise PeerError(f"connecting was tried for {patience:g} s: {error}") from None
-            time.sleep(_RETRY_SECONDS)
+                    raise PeerError(
+                        f"{error} (tried for {patience:g} s: see mesh_attach_config_timeout)"
+                    ) from None
+            time.sleep(pause)
+            pause = min(pause * 1.25, longest_pause)
 
-    def _run(self) -> None:
+    def _run(self, patience: float, was_up: bool) -> None:
         try:
-            connection = self._dial()
+            connection = self._dial(patience, was_up)
             with self._lock:
                 self._connection = connection
                 self._empty_backlog()
             self.connected.complete(True)
-            while True:
+            while not self._is_spent():
                 self._on_frame(connection.receive()[0])
+            raise ClosedError("this process let go of it")
         except Exception as error:
             state = "is gone" if self._connection else "cannot be reached"
-            self._lose(f"the worker at {self._address} {state}: {error}")
+            is_refusal = isinstance(error, AuthenticationError | ProtocolError)
+            self._lose(f"{self._name} {state}: {error}", type(error) if is_refusal else PeerError)
 
     def _empty_backlog(self) -> None:
         for frame, fd in self._backlog:
             if self._connection:
                 self._connection.send(frame, fd)
-            if fd is not None:
-                os.close(fd)
+            _close(fd)
         self._backlog.clear()
 
-    def _on_frame(self, event: Event | None) -> None:
-        if event is None:
-            self._flushes.pop(0).complete(None)
-            return
-        watcher = self._watchers.get(event.proc)
-        if event.kind == _actor.PROC_ENDED:
-            self._watchers.pop(event.proc, None)
+    def _on_frame(self, frame: Any) -> None:
+        match frame:
+            case Event():
+                self._on_event(frame)
+            case ("flushed",):
+                self._flushes.popleft().complete(None)
+            case ("preempted", why):
+                self.preempted.tell(f"{self._name} {why}")
+            case ("leaving", why):
+                raise EOFError(f"it {why}")
+
+    def _on_event(self, event: Event) -> None:
+        if event.kind != _actor.PROC_ENDED:
+            watcher = self._watchers.get(event.proc)
+        elif watcher := self._watchers.pop(event.proc, None):
             self._ending.discard(event.proc)
-            self._runtime.local.watch(event.proc, None)
-            self._runtime.node.proc_ended(event.proc, (event.number, event.text, event.detail))
+            self.runtime.local.watch(event.proc, None)
+            self.runtime.node.proc_ended(event.proc, (event.number, event.text, event.detail))
         if watcher:
             watcher(event)
 
-    def _lose(self, why: str) -> None:
+    def _report_lost(self, proc: int, why: str) -> None:
+        kind = _actor.STOPPED if proc in self._ending else _actor.DIED
+        self._on_event(Event(_actor.PROC_ENDED, proc, kind, encode(why), b""))
+
+    def _lose(self, why: str, kind: type[Exception]) -> None:
         with self._lock:
-            self.lost = why
+            self._loss = why
             connection, self._connection = self._connection, None
             self._empty_backlog()
+        self.runtime.workers.discard(self)
+        self.lost.tell(why)
+        for proc in list(self._watchers):
+            self._report_lost(proc, why)
+        while self._flushes:
+            self._flushes.popleft().complete(None)
         if connection:
             connection.close()
         else:
-            self.connected.complete(None, PeerError(why))
-        for proc in list(self._watchers):
-            kind = _actor.STOPPED if proc in self._ending else _actor.DIED
-            self._on_frame(Event(_actor.PROC_ENDED, proc, kind, encode(why), b""))
-        for flushed in self._flushes:
-            flushed.complete(None)
+            self.dialer.give_up(why)
+            self.connected.complete(None, kind(why))
 
 
-_lock = threading.Lock()
-
-
-def link_to(address: str, renew: bool = False) -> WorkerLink:
-    """This process's link to that worker. With `renew`, one that was lost is tried again."""
-    runtime = process()
-    with _lock:
-        link = runtime.workers.get(address)
-        if not isinstance(link, WorkerLink) or (renew and link.lost):
-            link = runtime.workers[address] = WorkerLink(runtime, address)
-        return link
+def _close(fd: int) -> None:
+    if fd >= 0:
+        os.close(fd)

@@ -75,7 +75,7 @@ class Console:
     def _table(self) -> str:
         rows = [
             (name, str(point.rank), str(point), host, function, str(line))
-            for name, point, host, _, function, line in (s.stop for s in self._parked())
+            for name, point, host, _, _, function, line in (s.stop for s in self._parked())
         ]
         if not rows:
             return "No actor is parked.\n"

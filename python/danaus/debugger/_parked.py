@@ -1,11 +1,10 @@
 """What the controller knows of one invocation that has hit a breakpoint."""
 
 import asyncio
-import os
-import socket
 from contextlib import suppress
 from typing import NamedTuple
 
+from danaus.actor import context
 from danaus.mesh import Point
 
 _LIVENESS_INTERVAL = 0.2
@@ -18,6 +17,7 @@ class Stop(NamedTuple):
     point: Point
     host: str
     pid: int
+    node: int
     function: str
     line: int
 
@@ -31,16 +31,13 @@ class Parked:
         self._line: asyncio.Future[str] | None = None
         self._ended = False
         self._changed = asyncio.Event()
+        # Only an actor's owner is told of its death.
+        node = context().actor_instance._port.node
+        self._watch = None if stop.node == node.id else node.watch(stop.node)
 
     @property
     def gone(self) -> bool:
-        """Only an actor's owner is told of its death, so this looks for the process."""
-        if not self._ended and self.stop.host == socket.gethostname():
-            try:
-                os.kill(self.stop.pid, 0)
-            except OSError:
-                return True
-        return self._ended
+        return self._ended or bool(self._watch and self._watch.wait(0))
 
     @property
     def at_prompt(self) -> bool:

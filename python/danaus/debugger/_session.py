@@ -102,6 +102,7 @@ class Session(pdb.Pdb):
             point=self._actor.rank,
             host=socket.gethostname(),
             pid=os.getpid(),
+            node=self._actor._port.node.id,
             function=frame.f_code.co_qualname,
             line=line,
         )

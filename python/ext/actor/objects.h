@@ -140,8 +140,17 @@ void dn_procs_close(NodeObject *node);
 void dn_procs_on_stop(void *node, uint64_t proc);
 PyObject *dn_procs_start(NodeObject *node, PyObject *args, PyObject *keywords);
 PyObject *dn_procs_end(NodeObject *node, PyObject *args);
+PyObject *dn_procs_kill(NodeObject *node, PyObject *args);
+PyObject *dn_procs_fate(NodeObject *node, PyObject *args);
+PyObject *dn_procs_dismiss_agent(NodeObject *node, PyObject *unused);
+PyObject *dn_procs_activity(PyObject *module, PyObject *unused);
 PyObject *dn_procs_stream(NodeObject *node, PyObject *args);
 PyObject *dn_procs_flush(NodeObject *node, PyObject *timeout);
 PyObject *dn_procs_agent_pid(NodeObject *node, PyObject *unused);
+
+/* ---- tunnel.c ---- */
+
+PyObject *dn_tunnel_pump_out(PyObject *module, PyObject *args);
+PyObject *dn_tunnel_pump_in(PyObject *module, PyObject *args);
 
 #endif /* DN_EXT_ACTOR_OBJECTS_H */

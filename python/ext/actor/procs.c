@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "host/activity.h"
 
 static danaus_bytes bytes_of(const char *text) {
     return (danaus_bytes){(void *)text, text ? strlen(text) : 0};
@@ -65,13 +66,26 @@ void dn_procs_open(NodeObject *node) {
     node->host = danaus_host_open(on_event, node);
 }
 
-void dn_procs_close(NodeObject *node) {
+static void close_host(NodeObject *node, bool reopen) {
     pthread_rwlock_wrlock(&node->host_lock);
     danaus_host *host = node->host;
-    node->host = NULL;
+    node->host = host && reopen ? danaus_host_open(on_event, node) : NULL;
     pthread_rwlock_unlock(&node->host_lock);
     if (host)
         danaus_host_close(host);
+}
+
+void dn_procs_close(NodeObject *node) {
+    close_host(node, false);
+}
+
+PyObject *dn_procs_dismiss_agent(NodeObject *node, PyObject *Py_UNUSED(unused)) {
+    if (!dn_node_check(node))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    close_host(node, true);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
 }
 
 static void end_proc(NodeObject *node, uint64_t proc, uint64_t grace_ns) {
@@ -122,10 +136,25 @@ static danaus_status start_proc(NodeObject *node, const danaus_proc_options *opt
 }
 
 PyObject *dn_procs_start(NodeObject *node, PyObject *args, PyObject *keywords) {
-    static char *names[] = {
-        "listener",    "id",           "name",           "program", "argv",      "env",
-        "cwd",         "template_key", "payload",        "cpus",    "cpu_nodes", "memory_nodes",
-        "output_path", "tail_lines",   "forward_output", NULL};
+    static char *names[] = {"listener",
+                            "id",
+                            "name",
+                            "program",
+                            "argv",
+                            "env",
+                            "cwd",
+                            "template_key",
+                            "payload",
+                            "cpus",
+                            "cpu_nodes",
+                            "memory_nodes",
+                            "output_path",
+                            "tail_lines",
+                            "forward_output",
+                            "start_idle_ns",
+                            "frozen_ns",
+                            "owner_frozen_ns",
+                            NULL};
     danaus_proc_options options = {.size = sizeof options};
     char **argv = NULL, **env = NULL;
     Py_ssize_t payload_size;
@@ -133,11 +162,13 @@ PyObject *dn_procs_start(NodeObject *node, PyObject *args, PyObject *keywords) {
     bool started = false;
     if (dn_node_check(node) &&
         PyArg_ParseTupleAndKeywords(
-            args, keywords, "iKsyO&O&O&O&y#zzzO&Ip", names, &listener, &options.id, &options.name,
-            &options.program, convert_strings, &argv, convert_strings, &env, convert_optional_bytes,
-            &options.cwd, convert_optional_bytes, &options.template_key, &options.payload,
-            &payload_size, &options.cpus, &options.cpu_nodes, &options.memory_nodes,
-            convert_optional_bytes, &options.stdout_path, &options.tail_lines, &forward)) {
+            args, keywords, "iKsyO&O&O&O&y#zzzO&IpKKK", names, &listener, &options.id,
+            &options.name, &options.program, convert_strings, &argv, convert_strings, &env,
+            convert_optional_bytes, &options.cwd, convert_optional_bytes, &options.template_key,
+            &options.payload, &payload_size, &options.cpus, &options.cpu_nodes,
+            &options.memory_nodes, convert_optional_bytes, &options.stdout_path,
+            &options.tail_lines, &forward, &options.start_idle_ns, &options.frozen_ns,
+            &options.owner_frozen_ns)) {
         options.listener = &listener;
         options.argv = (const char *const *)argv;
         options.env = (const char *const *)env;
@@ -157,6 +188,35 @@ PyObject *dn_procs_end(NodeObject *node, PyObject *args) {
         return NULL;
     end_proc(node, proc, grace_ns);
     Py_RETURN_NONE;
+}
+
+PyObject *dn_procs_kill(NodeObject *node, PyObject *args) {
+    uint64_t proc;
+    const char *cause;
+    if (!PyArg_ParseTuple(args, "Ky", &proc, &cause) || !dn_node_check(node))
+        return NULL;
+    pthread_rwlock_rdlock(&node->host_lock);
+    if (node->host)
+        danaus_host_kill(node->host, proc, cause);
+    pthread_rwlock_unlock(&node->host_lock);
+    Py_RETURN_NONE;
+}
+
+PyObject *dn_procs_fate(NodeObject *node, PyObject *args) {
+    danaus_address actor;
+    if (!PyArg_ParseTuple(args, "KK", &actor.node, &actor.port) || !dn_node_check(node))
+        return NULL;
+    danaus_message *fate = danaus_fate(node->node, actor);
+    if (!fate)
+        Py_RETURN_NONE;
+    PyObject *cause = dn_cause_to_python(&fate->cause);
+    danaus_message_free(fate);
+    return cause;
+}
+
+PyObject *dn_procs_activity(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    /* With the GIL, or handing it over would count as another thread's work. */
+    return PyLong_FromUnsignedLongLong(dn_activity(getpid()));
 }
 
 PyObject *dn_procs_stream(NodeObject *node, PyObject *args) {

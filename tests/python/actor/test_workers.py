@@ -128,7 +128,8 @@ def test_a_worker_outlasts_a_stranger_that_talks_nonsense(address, start_worker)
     with socket.socket(socket.AF_UNIX) as stranger:
         stranger.connect(address.removeprefix("ipc://"))
         stranger.sendall(b"GET / HTTP/1.1\r\n")
-        assert stranger.recv(1) == b""
+        while stranger.recv(100):
+            pass
     assert hosts.spawn_procs().initialized.get()
     hosts.shutdown().get()
 
@@ -148,7 +149,7 @@ def test_hosts_from_config_gives_two_hosts_that_their_actors_know():
     ("options", "error"),
     [
         ({"ca": "a certificate", "workers": ["ipc://x"]}, NotImplementedError),
-        ({"ca": TRUST, "workers": ["tcp://127.0.0.1:1"]}, NotImplementedError),
+        ({"ca": TRUST, "workers": ["tcp://*:1"]}, NotImplementedError),
         ({"ca": TRUST, "workers": ["nonsense"]}, ValueError),
         ({"ca": TRUST, "workers": []}, ValueError),
     ],

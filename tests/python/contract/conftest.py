@@ -32,7 +32,8 @@ def _classes_travel_by_value(request):
 def _patient_timeouts():
     """So that none fires on a slow machine. A test of one shortens it."""
     keys = ("cleanup", "stop_actor", "process_exit", "message_delivery", "mesh_attach_config")
-    with configured(**{f"{key}_timeout": f"{waiting.PATIENCE}s" for key in keys}):
+    limits = [f"{key}_timeout" for key in (*keys, "host_spawn_ready", "mesh_orphan")]
+    with configured(**dict.fromkeys([*limits, "get_proc_state_max_idle"], f"{waiting.PATIENCE}s")):
         yield
 
 
