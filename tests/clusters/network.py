@@ -244,7 +244,8 @@ class Network:
         """Breaks each TCP connection of the host at its next packet, until `heal`."""
         host._configure("""nft 'add table inet resets
             add chain inet resets in { type filter hook input priority 0; }
-            add rule inet resets in iifname eth0 tcp flags & rst == 0 reject with tcp reset'""")
+            add rule inet resets in iifname eth0 tcp flags & (syn | rst) == 0 \
+                reject with tcp reset'""")
         self._resetting.add(host)
 
     def heal(self) -> None:
