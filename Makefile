@@ -45,6 +45,17 @@ test-browser: setup
 	@scripts/need chromium fonts-dejavu-core
 	python -m pytest -q tests/browser
 
+# An sdist, and the wheel that is built from it, in dist/.
+.PHONY: dist test-install
+dist: setup
+	rm -rf dist
+	python -c 'from scikit_build_core.build import build_sdist; build_sdist("dist")'
+	python -m pip wheel -q --disable-pip-version-check --no-deps --no-build-isolation -w dist dist/*.tar.gz
+
+FROM = wheel
+test-install: dist
+	scripts/try-install $(FROM)
+
 # The tests of the actor API's rules, on Monarch itself.
 test-monarch:
 	CONTRACT_SUBJECT=monarch scripts/peer-env monarch python -m pytest -q tests/python/contract

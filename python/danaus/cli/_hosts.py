@@ -1,10 +1,12 @@
 """The flags that say where a run's hosts come from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from danaus.cli._small_files import read_text
 from danaus.replicas.where import SOURCES, Where, read_hosts
 from danaus.train.settings import seconds
 
@@ -19,7 +21,9 @@ On = Annotated[str | None, _option("WHERE", f"{', '.join(SOURCES)}.", Where.on)]
 OnOption = Annotated[
     list[str] | None, _option("NAME=VALUE", "For the scheduler. Repeatable.", "none")
 ]
-Hosts = Annotated[list[str] | None, _option("ADDR,..", "Workers that are running.", "none")]
+Hosts = Annotated[
+    list[str] | None, _option("ADDR,..", "Workers that are running, or @FILE.", "none")
+]
 HostsPerReplica = Annotated[int | None, _option("N", "Hosts that a replica spans.", 1)]
 ReplicasPerHost = Annotated[int | None, _option("N", "Replicas that share a host.", "fewest")]
 Spares = Annotated[int | None, _option("N", "Hosts to keep ready for a move.", Where.spares)]
@@ -37,9 +41,21 @@ def given(parameters: Mapping[str, Any]) -> dict[str, Any]:
         if parameters[name] not in (None, (), [])
     }
     if "hosts" in fields:
-        fields["hosts"] = read_hosts(fields["hosts"])
+        fields["hosts"] = read_hosts(_listed(fields["hosts"]))
     if "on_option" in fields:
         fields["on_option"] = tuple(fields["on_option"])
     if "host_timeout" in fields:
         fields["host_timeout"] = seconds("host_timeout", fields["host_timeout"])
     return fields
+
+
+def _listed(values: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each text with addresses in it, after the words that say where it stands."""
+    for value in values:
+        if value.startswith("@"):
+            what = f"--hosts {value}"
+            lines = read_text(Path(value[1:]).expanduser(), what).split("\n")
+            for number, line in enumerate(lines, 1):
+                yield f"{what}, line {number}", line.partition("#")[0]
+        else:
+            yield "--hosts", value

@@ -11,7 +11,7 @@ import typer
 
 from danaus import _extras
 from danaus._collective import MAX_MEMBERS
-from danaus.cli import _hosts, _watching
+from danaus.cli import _config, _hosts, _watching
 from danaus.cli.run import CONTEXT_SETTINGS, check_program
 from danaus.compat import install
 from danaus.errors import UsageError
@@ -61,6 +61,7 @@ def command(
     dashboard: _watching.Dashboard = False,
     dashboard_port: _watching.DashboardPort = None,
     tensorboard: _watching.TensorBoard = False,
+    config: _config.Config = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory.")] = None,
 ) -> int:
     """Run your own training script on replicas that are restarted when they fail."""
@@ -97,6 +98,9 @@ def command(
         tensorboard=tensorboard,
     )
     _claim(directory)
+    script = program[0] if program[0] == "-m" else os.path.abspath(program[0])
+    resolved = {"program": [script, *program[1:]], "hosts": where.hosts}
+    _config.record(directory, context.params | resolved)
     with _watching.serving(directory, access):
         outcome = controller.run(job)
     whole = bool(outcome.results) and outcome.signal is None

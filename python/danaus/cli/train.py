@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from danaus import _extras
-from danaus.cli import _hosts, _watching
+from danaus.cli import _config, _hosts, _watching
 from danaus.errors import UsageError
 from danaus.replicas import faults
 from danaus.replicas.where import flag
@@ -100,6 +100,7 @@ def command(
     dashboard: _watching.Dashboard = False,
     dashboard_port: _watching.DashboardPort = None,
     tensorboard: _watching.TensorBoard = False,
+    config: _config.Config = None,
     out: Annotated[str | None, _option("DIR", "The run directory.", "runs/<time>")] = None,
 ) -> int:
     """Train a Llama on replicas that survive faults."""
@@ -110,6 +111,7 @@ def command(
     with prepared(None if out is None else Path(_path("out", out)), **_given(context)) as settings:
         from danaus.train.run import run
 
+        _config.record(settings.out, settings.flags() | {"tensorboard": tensorboard})
         with _watching.serving(settings.out, access):
             return run(settings, tensorboard)
 

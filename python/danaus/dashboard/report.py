@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from danaus._text import printable
 from danaus.dashboard.document import document
 from danaus.dashboard.history import History
 from danaus.dashboard.summary import details, summarize
-from danaus.replicas.views import printable
 
 
 def report(directories: Sequence[Path]) -> str:

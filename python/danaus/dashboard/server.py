@@ -10,6 +10,7 @@ from contextlib import suppress
 from aiohttp import web
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
+from danaus._text import printable
 from danaus.dashboard import metrics
 from danaus.dashboard.access import Access
 from danaus.dashboard.document import document
@@ -17,7 +18,6 @@ from danaus.dashboard.history import History
 from danaus.dashboard.summary import Json, details, summarize
 from danaus.errors import UsageError
 from danaus.replicas import requests
-from danaus.replicas.views import printable
 
 # Any port, since a tunnel may change it. Another name could be a stranger's, pointed at loopback.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?")

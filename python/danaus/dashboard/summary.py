@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from danaus._text import printable
 from danaus.dashboard.history import Failed, History
 from danaus.dashboard.lives import Replica, slowest
 from danaus.replicas import requests
-from danaus.replicas.views import printable
 
 _MOST_FAILURES = 1000
 _MOST_SPANS = 2000

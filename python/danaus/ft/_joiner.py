@@ -65,9 +65,9 @@ class Joiner:
         self._bytes = self._replayed = 0
         self._transport = ""
 
-    def catch_up(self) -> None:
+    def catch_up(self, may_use_boundary: bool) -> None:
         """Gets as near to the others as it can from outside the quorum."""
-        if self._replay is None:
+        if self._replay is None or (may_use_boundary and self._is_quicker_at_boundary()):
             return
         # Within a round the state can be had at once; under ddp a boundary is a step away.
         for lead in (0, 0, *_LEADS) if self._replay.rounds else _LEADS:
@@ -79,9 +79,9 @@ class Joiner:
                 self._follow(self._replay)
                 return
 
-    def is_quicker_at_boundary(self) -> bool:
-        """Catching up outside costs this replica a step, and a boundary costs each holder a wait."""
-        if self._replay is None or self._replay.rounds:
+    def _is_quicker_at_boundary(self) -> bool:
+        """Catching up outside costs this replica a step. A boundary costs each holder a wait."""
+        if self._replay and self._replay.rounds:
             return False
         plan = self._link.latest()
         size = sum(shard(t).nbytes for shared in (True, False) for t in self._state.tensors(shared))

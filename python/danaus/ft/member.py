@@ -488,8 +488,7 @@ class Member:
         )
         try:
             if self._siblings.all(bool(holders(link.latest(), self._rank))):
-                if not (self._boundary_heals and joiner.is_quicker_at_boundary()):
-                    joiner.catch_up()
+                joiner.catch_up(self._boundary_heals)
             link.enter(
                 position=ledger,
                 commits=0 if ledger else step,

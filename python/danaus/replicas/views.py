@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from danaus._text import printable
 from danaus.replicas.job import Event, Job
 from danaus.replicas.progress import Progress
 
@@ -64,11 +65,6 @@ def sentence(event: Event) -> str | None:
         case {"event": "stopping", "signal": name}:
             return f"stopping for {name}; send it again to stop at once"
     return None
-
-
-def printable(text: str) -> str:
-    """Text from a user's data or exceptions must not drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
 
 
 def say(text: str) -> None:

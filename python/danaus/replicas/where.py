@@ -11,7 +11,9 @@ from danaus.errors import UsageError
 
 SOURCES = ("local", "process", "slurm", "kubernetes", "skypilot")
 
-_TCP_ADDRESS = re.compile(r"(?:tcp://)?(\[[0-9a-f:.]+(?:%[\w.-]+)?\]|[\w.-]+):([0-9]{1,5})")
+_TCP_ADDRESS = re.compile(
+    r"(?:tcp://)?(\[[0-9a-f:.]+(?:%[\w.-]+)?\]|[\w.-]+):([0-9]{1,5})/?", re.ASCII | re.IGNORECASE
+)
 _RANGES = {
     "hosts_per_replica": (1, 1024),
     "replicas_per_host": (1, 1024),
@@ -105,25 +107,29 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def read_hosts(lists: Iterable[str]) -> tuple[str, ...]:
-    """Workers' addresses, parted by commas or white space. Raises UsageError."""
-    hosts: list[str] = []
-    for text in lists:
-        for word in text.replace(",", " ").split():
-            if (address := _address(word)) in hosts:
-                raise UsageError(f"--hosts names {word} twice")
-            hosts.append(address)
+def read_hosts(texts: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+    """Workers' addresses, parted by commas, semicolons or white space. Raises UsageError.
+
+    Each text comes after the words with which an error is to begin.
+    """
+    hosts: dict[str, None] = {}
+    for where, text in texts:
+        for word in re.findall(r"[^\s,;]+", text):
+            if (address := _address(word)) is None:
+                examples = "such as node1:26600 or [fd00::1]:26600"
+                raise UsageError(f"{where}: {word[:300]!r} is not a worker's address, {examples}")
+            if address in hosts:
+                raise UsageError(f"{where} names {word} twice")
+            hosts[address] = None
     if not hosts:
         raise UsageError("--hosts needs the address of at least one worker, such as node1:26600")
     return tuple(hosts)
 
 
-def _address(word: str) -> str:
+def _address(word: str) -> str | None:
     if word.startswith("ipc://") and word != "ipc://":
         return word
-    written = _TCP_ADDRESS.fullmatch(word.lower())
+    written = _TCP_ADDRESS.fullmatch(word)
     if not written or not 0 < int(written[2]) < 1 << 16:
-        raise UsageError(
-            f"--hosts: {word!r} is not a worker's address, such as node1:26600 or [fd00::1]:26600"
-        )
-    return f"tcp://{word[written.start(1) : written.end(1)]}:{int(written[2])}"
+        return None
+    return f"tcp://{written[1]}:{int(written[2])}"

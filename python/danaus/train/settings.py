@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from danaus import _durations
 from danaus._collective import MAX_MEMBERS
 from danaus.errors import UsageError
 from danaus.replicas import faults
@@ -29,15 +30,16 @@ _RANGES = {
     "max_faults": (0, 10**12),
     "checkpoint_every": (1, 10**12),
 }
-_UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def seconds(field: str, text: str) -> float:
-    """Reads a flag's duration: a number of seconds, or a number and a unit."""
-    written = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)\s*", text.lower())
-    if not written or written[2] not in _UNITS:
-        raise UsageError(f"{flag(field)} must be a time such as 500ms, 2s, 3m or 1h, not {text!r}")
-    return float(written[1]) * _UNITS[written[2]]
+    """Reads a flag's duration: a number of seconds, or numbers with units."""
+    written = re.sub(r"(?<![0-9])\.", "0.", text.strip().lower()) if len(text) < 100 else ""
+    try:
+        return _durations.parse(re.sub(r"^([0-9.]+?)\.?$", r"\1s", written)) / _durations.SECOND
+    except (ValueError, OverflowError):
+        examples = "such as 500ms, 2s, 3m or 1h30m"
+        raise UsageError(f"{flag(field)} must be a time {examples}, not {text[:100]!r}") from None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from danaus.replicas import journal
 from danaus.replicas.injector import Injector
 from danaus.replicas.job import FaultPlan
 from danaus.replicas.progress import Progress
-from danaus.replicas.views import printable
+from danaus._text import printable
 
 
 def commit(t, step, replicas=(0, 1)):

@@ -17,7 +17,7 @@ from danaus.train.preparation import prepared
 def train(tmp_path, monkeypatch, capsys):
     """Runs the command up to where it would start processes. Gives its settings, or its line."""
     started = []
-    run = types.SimpleNamespace(run=lambda settings: started.append(settings) or 0)
+    run = types.SimpleNamespace(run=lambda settings, _: started.append(settings) or 0)
     monkeypatch.setitem(sys.modules, "danaus.train.run", run)
     monkeypatch.setattr(memory, "available", lambda: 16 << 30)
     monkeypatch.chdir(tmp_path)
@@ -112,7 +112,8 @@ def test_default_batch_is_rounded_up_for_the_ranks(train):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("2s", 2), ("3m", 180), ("250ms", 0.25), ("1.5", 1.5), ("1H", 3600)]
+    ("text", "seconds"),
+    [("2s", 2), ("3m", 180), ("250ms", 0.25), ("1.5", 1.5), (".5", 0.5), ("1H30min", 5400)],
 )
 def test_durations(train, text, seconds):
     assert train(f"--data text.txt --hang-timeout {text}").hang_timeout == seconds
@@ -207,3 +208,74 @@ def test_memory_is_limited_by_a_parent_cgroup(tmp_path, cgroup, file):
     limit.parent.mkdir(parents=True)
     limit.write_text("4096\n")
     assert memory.available(tmp_path) == 4096
+
+
+CONFIG = """\
+replicas = 2
+data = "../text.txt"
+fault = ["kill", "nan"]
+fault-every = 2.5
+hang_timeout = "1m"
+exact = true
+lr = 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_holds_flags_and_the_command_line_wins(train, tmp_path, encoding, newline):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/a.toml").write_text(CONFIG.rstrip(), encoding, newline=newline)
+    configured = train("--replicas 3 --config configs/a.toml --out a")
+    flags = "--replicas 3 --data text.txt --fault kill,nan --fault-every 2.5 --hang-timeout 60"
+    assert configured.flags() | {"out": ""} == (
+        train(f"{flags} --exact --lr 1 --out b").flags() | {"out": ""}
+    )
+
+
+def test_a_run_records_flags_that_repeat_it(train, tmp_path):
+    (tmp_path / 'a"\\é\x7f.txt').write_text("Other words.\n" * 300)
+    hosts = "--on slurm --on-option partition=a,b --spares 1 --sync diloco --quantize"
+    first = train(f'--data a"\\é\x7f.txt --lr 1e-5 {hosts} --out a')
+    again = train("--config a/flags.toml --out b")
+    assert again.flags() | {"out": ""} == first.flags() | {"out": ""}
+    assert train("--resume --out a").options == {"partition": "a,b"}
+    assert train("--resume --out a --on local").spares == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("\nreplica = 2", "line 2: there is no flag 'replica'; did you mean replicas?"),
+        ("steps = 1\nreplicas = 2.5", "line 2: replicas must be a whole number, not 2.5"),
+        ("exact = 'yes'", 'exact must be true or false, not "yes"'),
+        ("steps = true", "steps must be a whole number, not true"),
+        ("data = [[]]", "data must be a string"),
+        ("seq-len = 8\nseq_len = 8", "line 2: seq_len is given twice"),
+        ("[train]\nsteps = 1", "line 1: flags stand at the top of the file, not under [train]"),
+        ("steps: 3", "not TOML: Expected '=' after a key in a key/value pair (at line 1"),
+        ("format = 2", "it has format 2"),
+        ("steps = 1\n# \udce9", "line 2: not UTF-8"),
+        ("s\0t\0", "UTF-16 with no byte-order mark"),
+        ('"\\u001b[2J" = 1', "no flag '\\x1b[2J'"),
+        pytest.param("a = " + "[" * 100_000, "nested too deeply", id="deep-list"),
+        pytest.param("a." * 400_000 + "a = 1", "nested too deeply", id="deep-key"),
+        pytest.param("#" * (2 << 20), "larger than 1 MiB", id="large"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_line(train, tmp_path, text, words):
+    (tmp_path / "a.toml").write_text(text, errors="surrogateescape")
+    line = train("--config a.toml")
+    assert line.startswith("danaus: --config a.toml")
+    assert words in line
+
+
+def test_hosts_may_stand_in_a_file(train, tmp_path):
+    (tmp_path / "hosts").write_text(
+        "# rack 1\nA:1, b:2;\n\n[::1]:3 # spare", "utf-16", newline="\r\n"
+    )
+    hosts = train("--data text.txt --hosts @hosts --hosts tcp://c:4/").hosts
+    assert hosts == ("tcp://A:1", "tcp://b:2", "tcp://[::1]:3", "tcp://c:4")
+    (tmp_path / "hosts").write_text("a:1\nb slots=8")
+    assert "--hosts @hosts, line 2: 'b' is not" in train("--hosts @hosts")
