@@ -13,6 +13,7 @@
 #include "base/thread.h"
 #include "link/list.h"
 #include "link/listener.h"
+#include "rma/pipe.h"
 
 /* A hearer may be slow to read. This only frees the sockets of hosts that have vanished. */
 #define SILENCE_NS (3600 * DN_SECOND)
@@ -22,6 +23,7 @@ enum { EVENTS_A_TURN = 64 };
 struct dn_feed {
     dn_feeds *feeds;
     dn_stream *stream; /* NULL once the hearer is gone */
+    dn_pipe *pipe;
     uint64_t wanted;
     uint64_t request;
     size_t request_size;
@@ -49,13 +51,13 @@ struct dn_feeds {
 /* Returns how many bytes were taken. */
 static size_t offer(dn_feed *feed, const struct iovec *parts, size_t count) {
     size_t taken = 0;
-    if (!feed->broken && dn_stream_write(feed->stream, parts, count, &taken))
+    if (!feed->broken && dn_pipe_write(feed->pipe, parts, count, &taken))
         feed->broken = true;
     return taken;
 }
 
 static bool has_unsent(dn_feed *feed) {
-    return feed->broken || feed->backlog.size || dn_stream_pending(feed->stream);
+    return feed->broken || feed->backlog.size || dn_pipe_pending(feed->pipe);
 }
 
 static void put(dn_feed *feed, const struct iovec *parts, size_t count) {
@@ -76,7 +78,7 @@ static void announce(dn_feed *feed, uint64_t kind, uint64_t epoch) {
 
 static void flush(dn_feed *feed) {
     dn_buffer *backlog = &feed->backlog;
-    feed->broken = feed->broken || dn_stream_advance(feed->stream);
+    feed->broken = feed->broken || dn_pipe_advance(feed->pipe);
     for (size_t taken = 1; taken && feed->taken < backlog->size; feed->taken += taken)
         taken = offer(feed,
                       &(struct iovec){backlog->data + feed->taken, backlog->size - feed->taken}, 1);
@@ -96,7 +98,9 @@ static void flush(dn_feed *feed) {
 static void hang_up(dn_feed *feed) {
     if (feed->stream)
         epoll_ctl(feed->feeds->poller, EPOLL_CTL_DEL, dn_stream_fd(feed->stream), NULL);
+    dn_pipe_free(feed->pipe);
     dn_stream_close(feed->stream);
+    feed->pipe = NULL;
     feed->stream = NULL;
     feed->broken = true;
 }
@@ -111,8 +115,8 @@ static void discard(dn_feed *feed) {
 static danaus_status read_requests(dn_feed *feed) {
     for (size_t got;;) {
         danaus_status status =
-            dn_stream_read(feed->stream, (uint8_t *)&feed->request + feed->request_size,
-                           sizeof feed->request - feed->request_size, &got);
+            dn_pipe_read(feed->pipe, (uint8_t *)&feed->request + feed->request_size,
+                         sizeof feed->request - feed->request_size, &got);
         if (!got)
             return status;
         feed->request_size = (feed->request_size + got) % sizeof feed->request;
@@ -139,6 +143,7 @@ static void take_hearers(dn_feeds *feeds) {
     for (dn_stream *stream; (stream = dn_listener_take(feeds->listener));) {
         dn_feed *feed = dn_alloc(1, sizeof *feed);
         *feed = (dn_feed){.feeds = feeds, .stream = stream};
+        feed->pipe = dn_pipe_new(stream, true, feeds->poller, feed);
         dn_list_append(&feeds->all, &feed->place);
         if (watch(feeds, dn_stream_fd(stream), EPOLLIN | EPOLLOUT, feed))
             serve(feed);
@@ -180,6 +185,7 @@ static danaus_status start(dn_feeds *feeds, const dn_address *interface,
                            dn_stream_options options) {
     if (feeds->poller < 0 || feeds->waker < 0)
         return dn_fail_errno("cannot open a group's descriptors");
+    dn_pipe_prepare();
     options.silence_ns = SILENCE_NS;
     danaus_status status = dn_listener_open(interface, &options, &feeds->listener);
     if (status)

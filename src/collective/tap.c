@@ -21,9 +21,10 @@ dn_tap *dn_tap_new(const char *address, const dn_stream_options *options, int ep
 static void hang_up(dn_tap *tap) {
     if (tap->stream)
         epoll_ctl(tap->epoll, EPOLL_CTL_DEL, dn_stream_fd(tap->stream), NULL);
+    dn_pipe_free(tap->pipe);
     dn_stream_close(tap->stream);
     tap->stream = NULL;
-    tap->established = false;
+    tap->pipe = NULL;
     tap->redial_ns = dn_deadline_ns(REDIAL_NS);
     dn_intake_rewind(&tap->intake);
 }
@@ -47,12 +48,11 @@ static void lose(dn_tap *tap, char *how) {
 /* For a failure that danaus_last_error describes. */
 static void fail(dn_tap *tap, danaus_status status) {
     bool broken = status == DANAUS_EPEER;
-    bool gone =
-        broken && tap->stream &&
-        (tap->established ? !dn_stream_severed(tap->stream) : dn_stream_refused(tap->stream));
+    bool gone = broken && tap->stream &&
+                (tap->pipe ? !dn_stream_severed(tap->stream) : dn_stream_refused(tap->stream));
     if (gone)
         lose(tap, dn_format("is dead: %s", danaus_last_error()));
-    else if (broken && !tap->established && dn_now_ns() < tap->give_up_ns)
+    else if (broken && !tap->pipe && dn_now_ns() < tap->give_up_ns)
         hang_up(tap);
     else
         lose(tap, dn_format("is out of reach: %s", danaus_last_error()));
@@ -74,19 +74,28 @@ static danaus_status dial(dn_tap *tap) {
     return DANAUS_OK;
 }
 
-static danaus_status say(dn_tap *tap) {
-    if (tap->established && !tap->requests.size && !dn_stream_pending(tap->stream))
-        return DANAUS_OK;
+static danaus_status establish(dn_tap *tap) {
     danaus_status status = dn_stream_advance(tap->stream);
     if (status || !dn_stream_ready(tap->stream))
         return status;
     if (!dn_group_address_is_named(tap->address, dn_stream_about(tap->stream)->greeting))
         return dn_fail(DANAUS_EPROTOCOL, "another group has its port");
-    tap->established = true;
+    tap->pipe = dn_pipe_new(tap->stream, false, tap->epoll, tap);
     tap->cut_off = false;
+    return DANAUS_OK;
+}
+
+static bool has_said_all(dn_tap *tap) {
+    return tap->pipe && !tap->requests.size && !dn_pipe_pending(tap->pipe);
+}
+
+static danaus_status say(dn_tap *tap) {
+    danaus_status status = tap->pipe ? DANAUS_OK : establish(tap);
+    if (!tap->pipe || has_said_all(tap) || (status = dn_pipe_advance(tap->pipe)))
+        return status;
     size_t taken;
-    status = dn_stream_write(tap->stream, &(struct iovec){tap->requests.data, tap->requests.size},
-                             1, &taken);
+    status = dn_pipe_write(tap->pipe, &(struct iovec){tap->requests.data, tap->requests.size}, 1,
+                           &taken);
     if (taken)
         dn_buffer_consume(&tap->requests, taken);
     return status;
@@ -96,7 +105,7 @@ static danaus_status hear(dn_tap *tap) {
     danaus_status status = DANAUS_OK;
     for (dn_span room; !status && tap->has_news && (room = dn_intake_room(&tap->intake)).size;) {
         size_t got;
-        status = dn_stream_read(tap->stream, room.data, room.size, &got);
+        status = dn_pipe_read(tap->pipe, room.data, room.size, &got);
         tap->has_news = got;
         if (got)
             status = dn_intake_fill(&tap->intake, got);
@@ -109,7 +118,7 @@ void dn_tap_advance(dn_tap *tap) {
         return;
     danaus_status status = say(tap);
     /* What the other said before it left is still to be read, and the end shows after that. */
-    if (tap->established)
+    if (tap->pipe)
         status = hear(tap);
     else
         tap->has_news = false;
@@ -129,7 +138,7 @@ void dn_tap_enter(dn_tap *tap, uint64_t epoch) {
 bool dn_tap_ask(dn_tap *tap) {
     if (!tap->wanted) {
         tap->wanted = tap->has_news = true;
-        if (!tap->established)
+        if (!tap->pipe)
             tap->requests.size = 0;
         if (!tap->stream)
             tap->give_up_ns = dn_deadline_ns(tap->options->silence_ns);
@@ -141,5 +150,5 @@ bool dn_tap_ask(dn_tap *tap) {
             fail(tap, status);
     }
     dn_tap_advance(tap);
-    return tap->established && !tap->requests.size && !dn_stream_pending(tap->stream);
+    return has_said_all(tap);
 }

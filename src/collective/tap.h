@@ -7,7 +7,7 @@
 #define DN_COLLECTIVE_TAP_H
 
 #include "collective/frame.h"
-#include "link/stream.h"
+#include "rma/pipe.h"
 
 typedef struct dn_tap {
     char address[DN_ADDRESS_SIZE];
@@ -19,8 +19,8 @@ typedef struct dn_tap {
     bool has_news; /* set this for each event */
 
     dn_stream *stream;
-    bool established;
-    bool wanted; /* in this epoch */
+    dn_pipe *pipe; /* once the stream is established */
+    bool wanted;   /* in this epoch */
     dn_buffer requests;
     uint64_t redial_ns;
     uint64_t give_up_ns;

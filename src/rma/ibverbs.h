@@ -39,7 +39,7 @@
     X(WC_SUCCESS, 0)                                                                               \
     X(WC_RECV, 1 << 7)                                                                             \
     X(WR_RDMA_WRITE, 0)                                                                            \
-    X(WR_SEND_WITH_IMM, 3)                                                                         \
+    X(WR_SEND, 2)                                                                                  \
     X(WR_RDMA_READ, 4)
 
 #define DN_IBV_ENUMERATOR(name, value) DN_IBV_##name = (value),

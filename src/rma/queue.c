@@ -24,7 +24,6 @@ enum {
     PROBE_NAPS = 100,
 };
 
-#define NAP_NS (20 * DN_MILLISECOND)
 #define SPIN_NS (20 * DN_MICROSECOND)
 
 struct dn_queue {
@@ -33,6 +32,7 @@ struct dn_queue {
     struct dn_ibv_cq *cq;
     struct dn_ibv_qp *qp;
     dn_card card, peer;
+    int naps;
     uint64_t *landing;
     dn_registration landing_registration;
 };
@@ -166,29 +166,29 @@ static danaus_status post(dn_queue *queue, struct dn_ibv_send_wr request, struct
     return errno ? dn_fail_errno("%s refuses a request", queue->nic->name) : DANAUS_OK;
 }
 
-danaus_status dn_queue_send(dn_queue *queue, uint64_t id, const dn_registration *local,
-                            size_t offset, size_t size, uint32_t immediate) {
-    struct dn_ibv_send_wr request = {
-        .wr_id = id, .opcode = DN_IBV_WR_SEND_WITH_IMM, .imm_data = immediate};
+danaus_status dn_queue_send(dn_queue *queue, const dn_registration *local, size_t offset,
+                            size_t size) {
+    struct dn_ibv_send_wr request = {.opcode = DN_IBV_WR_SEND};
     return post(queue, request, span_of(local, offset, size));
 }
 
-danaus_status dn_queue_receive(dn_queue *queue, uint64_t id, const dn_registration *local,
-                               size_t offset, size_t size) {
+danaus_status dn_queue_receive(dn_queue *queue, const dn_registration *local, size_t offset,
+                               size_t size) {
     struct dn_ibv_sge span = span_of(local, offset, size);
-    struct dn_ibv_recv_wr request = {.wr_id = id, .sg_list = &span, .num_sge = 1}, *refused;
+    struct dn_ibv_recv_wr request = {.sg_list = &span, .num_sge = size > 0}, *refused;
     errno = queue->nic->context->post_recv(queue->qp, &request, &refused);
     return errno ? dn_fail_errno("%s refuses a buffer", queue->nic->name) : DANAUS_OK;
 }
 
-danaus_status dn_queue_poll(dn_queue *queue, struct dn_ibv_wc *completions, int *count) {
+danaus_status dn_queue_poll(dn_queue *queue, struct dn_ibv_wc *completion, bool *found) {
     const dn_nic *nic = queue->nic;
-    if ((*count = nic->context->poll_cq(queue->cq, *count, completions)) < 0)
+    int count = nic->context->poll_cq(queue->cq, 1, completion);
+    *found = count > 0;
+    if (count < 0)
         return dn_fail(DANAUS_EPEER, "%s has lost its completions", nic->name);
-    for (int i = 0; i < *count; i++)
-        if (completions[i].status != DN_IBV_WC_SUCCESS)
-            return dn_fail(DANAUS_EPEER, "a transfer on %s failed: %s", nic->name,
-                           nic->verbs->ibv_wc_status_str(completions[i].status));
+    if (count && completion->status != DN_IBV_WC_SUCCESS)
+        return dn_fail(DANAUS_EPEER, "a transfer on %s failed: %s", nic->name,
+                       nic->verbs->ibv_wc_status_str(completion->status));
     return DANAUS_OK;
 }
 
@@ -206,9 +206,9 @@ static danaus_status await_completion(dn_queue *queue, dn_limits limits, int pee
     uint64_t spin_until_ns = dn_deadline_ns(SPIN_NS);
     for (bool armed = false;;) {
         struct dn_ibv_wc completion;
-        int count = 1;
-        danaus_status status = dn_queue_poll(queue, &completion, &count);
-        if (status || count)
+        bool found;
+        danaus_status status = dn_queue_poll(queue, &completion, &found);
+        if (status || found)
             return status;
         if (dn_now_ns() < spin_until_ns)
             continue;
@@ -248,7 +248,7 @@ danaus_status dn_queue_transfer(dn_queue *queue, bool writing, const dn_registra
     return status;
 }
 
-danaus_status dn_queue_probe(dn_queue *queue, dn_limits limits, int peer) {
+danaus_status dn_queue_start_probe(dn_queue *queue) {
     DN_ASSERT(!queue->landing);
     size_t page = (size_t)getpagesize(), size = sizeof *queue->landing;
     if (!(queue->landing = aligned_alloc(page, page)))
@@ -256,19 +256,32 @@ danaus_status dn_queue_probe(dn_queue *queue, dn_limits limits, int peer) {
     *queue->landing = 0;
     dn_registration *landing = &queue->landing_registration;
     dn_remote_key beacon = {queue->peer.beacon_address, queue->peer.beacon_key};
-    danaus_status status;
-    if ((status =
-             dn_register(landing, queue->nic, queue->landing, size, DN_IBV_ACCESS_LOCAL_WRITE)) ||
-        (status = post_transfer(queue, false, landing, beacon, 0, size)))
+    danaus_status status =
+        dn_register(landing, queue->nic, queue->landing, size, DN_IBV_ACCESS_LOCAL_WRITE);
+    return status ? status : post_transfer(queue, false, landing, beacon, 0, size);
+}
+
+danaus_status dn_queue_check_probe(dn_queue *queue, bool napped, bool *done) {
+    struct dn_ibv_wc completion;
+    danaus_status status = dn_queue_arm(queue);
+    if (status || (status = dn_queue_poll(queue, &completion, done)))
         return status;
-    limits.stall_ns = NAP_NS;
-    int naps = 0;
-    while ((status = await_completion(queue, limits, peer)) == DANAUS_ETIMEDOUT)
-        if (++naps == PROBE_NAPS)
-            return dn_fail(status, "a trial read on %s never completed", queue->nic->name);
-    if (status)
-        return status;
-    if (*queue->landing != queue->peer.beacon_value)
+    if (*done && *queue->landing != queue->peer.beacon_value)
         return dn_fail(DANAUS_EPROTOCOL, "a trial read on %s gave wrong bytes", queue->nic->name);
+    if (!*done && (queue->naps += napped) >= PROBE_NAPS)
+        return dn_fail(DANAUS_ETIMEDOUT, "a trial read on %s never completed", queue->nic->name);
     return DANAUS_OK;
+}
+
+danaus_status dn_queue_probe(dn_queue *queue, dn_limits limits, int peer) {
+    limits.stall_ns = DN_PROBE_NAP_NS;
+    danaus_status status = dn_queue_start_probe(queue);
+    for (bool napped = false, done = false; !status;) {
+        if ((status = dn_queue_check_probe(queue, napped, &done)) || done)
+            break;
+        status = dn_limits_wait(limits, dn_queue_fd(queue), POLLIN, peer);
+        if ((napped = status == DANAUS_ETIMEDOUT))
+            status = dn_limits_check(limits, peer);
+    }
+    return status;
 }

@@ -11,6 +11,8 @@
 /* How many sends, and how many receives, may be posted. */
 enum { DN_QUEUE_DEPTH = 32 };
 
+#define DN_PROBE_NAP_NS (20 * DN_MILLISECOND)
+
 typedef struct dn_queue dn_queue;
 
 /* Plain bytes. */
@@ -36,13 +38,18 @@ danaus_status dn_queue_transfer(dn_queue *queue, bool writing, const dn_registra
 /* Reads the peer's beacon. DANAUS_ETIMEDOUT if that takes about two seconds. */
 danaus_status dn_queue_probe(dn_queue *queue, dn_limits limits, int peer);
 
-/* The rest never block. Each post gives one completion, with its `id`. */
-danaus_status dn_queue_send(dn_queue *queue, uint64_t id, const dn_registration *local,
-                            size_t offset, size_t size, uint32_t immediate);
-danaus_status dn_queue_receive(dn_queue *queue, uint64_t id, const dn_registration *local,
-                               size_t offset, size_t size);
-/* Takes up to `*count` completions, and updates it. DANAUS_EPEER if one has failed. */
-danaus_status dn_queue_poll(dn_queue *queue, struct dn_ibv_wc *completions, int *count);
+/* The rest never block. These two are dn_queue_probe in steps. Check whenever dn_queue_fd is
+ * readable, and with `napped` after each DN_PROBE_NAP_NS. */
+danaus_status dn_queue_start_probe(dn_queue *queue);
+danaus_status dn_queue_check_probe(dn_queue *queue, bool napped, bool *done);
+
+/* Each gives one completion. */
+danaus_status dn_queue_send(dn_queue *queue, const dn_registration *local, size_t offset,
+                            size_t size);
+danaus_status dn_queue_receive(dn_queue *queue, const dn_registration *local, size_t offset,
+                               size_t size);
+/* Takes the next completion, if there is one. DANAUS_EPEER if that has failed. */
+danaus_status dn_queue_poll(dn_queue *queue, struct dn_ibv_wc *completion, bool *found);
 /* Has the next completion make dn_queue_fd readable. Poll once more before sleeping. */
 danaus_status dn_queue_arm(dn_queue *queue);
 int dn_queue_fd(const dn_queue *queue);
