@@ -13,6 +13,8 @@
 enum { SMALLEST_DIRECT = 128 << 10 };
 enum { REMEMBERED_GRANTS = 256, KNOCK_AGAIN_MS = 5 };
 
+#define SUSPICIOUS_PAUSE_NS DN_SECOND
+
 typedef struct remembered {
     uint64_t window;
     dn_grant grant;
@@ -237,6 +239,26 @@ static danaus_status join_fabric(dn_conduit *conduit, const dn_move *move, const
     return status;
 }
 
+/* Soft-RoCE never completes a read whose window is dropped half-way, so a pause asks the owner. */
+static danaus_status see_through(dn_conduit *conduit, const dn_move *move, dn_transfer *transfer,
+                                 dn_limits limits) {
+    dn_limits brief = limits;
+    brief.stall_ns = DN_MIN(limits.stall_ns, SUSPICIOUS_PAUSE_NS);
+    size_t progress = SIZE_MAX;
+    for (uint64_t stalled_ns = 0;;) {
+        danaus_status status = dn_queue_transfer(conduit->queue, transfer, brief, conduit->line.fd);
+        if (status != DANAUS_ETIMEDOUT)
+            return status;
+        size_t mark = transfer->posted - transfer->pending;
+        stalled_ns = (mark == progress ? stalled_ns : 0) + brief.stall_ns;
+        progress = mark;
+        if (stalled_ns >= limits.stall_ns)
+            return dn_limits_stalled(limits);
+        if ((status = dn_limits_check(limits, -1)) || (status = check(conduit, move, limits)))
+            return status;
+    }
+}
+
 static danaus_status move_by_verbs(dn_conduit *conduit, const dn_move *move, dn_limits limits) {
     if (conduit->no_fabric)
         return dn_fail(DANAUS_ENOTFOUND, "%s", conduit->no_fabric);
@@ -252,9 +274,9 @@ static danaus_status move_by_verbs(dn_conduit *conduit, const dn_move *move, dn_
                     move->writing ? 0 : DN_IBV_ACCESS_LOCAL_WRITE))
         return DANAUS_ENOTFOUND;
     grant.key.address += move->offset;
-    status = dn_queue_transfer(conduit->queue, move->writing, &ours, grant.key, move->size, limits,
-                               conduit->line.fd);
-    if (status) {
+    dn_transfer transfer = {
+        .writing = move->writing, .local = &ours, .remote = grant.key, .size = move->size};
+    if ((status = see_through(conduit, move, &transfer, limits))) {
         leave_fabric(conduit);
         conduit->in_step = false;
     }

@@ -56,9 +56,9 @@ struct dn_ibv_device {
 };
 
 struct dn_ibv_device_attr {
-    uint64_t before[16];
+    uint64_t before[17];
     int max_mr, max_pd, max_qp_rd_atom, max_ee_rd_atom, max_res_rd_atom, max_qp_init_rd_atom;
-    int between[18];
+    int between[16];
     uint16_t max_pkeys;
     uint8_t local_ca_ack_delay, phys_port_cnt;
 };

@@ -12,6 +12,11 @@ uint64_t dn_limits_deadline_ns(dn_limits limits) {
     return DN_MIN(limits.deadline_ns, stalled_ns);
 }
 
+danaus_status dn_limits_stalled(dn_limits limits) {
+    return dn_fail(DANAUS_ETIMEDOUT, "the transfer made no progress for %.3g s",
+                   (double)limits.stall_ns / DN_SECOND);
+}
+
 static danaus_status watch(dn_limits limits, struct pollfd wanted, int peer, uint64_t until_ns) {
     struct pollfd watched[] = {
         {.fd = limits.abort_fd, .events = POLLIN}, {.fd = peer, .events = POLLRDHUP}, wanted};
@@ -22,10 +27,7 @@ static danaus_status watch(dn_limits limits, struct pollfd wanted, int peer, uin
         return dn_fail(DANAUS_EPEER, "the other end of the transfer has hung up");
     if (dn_now_ns() >= limits.deadline_ns)
         return dn_fail(DANAUS_ETIMEDOUT, "the transfer did not finish in time");
-    if (count == 0 && wanted.fd >= 0)
-        return dn_fail(DANAUS_ETIMEDOUT, "the transfer made no progress for %.3g s",
-                       (double)limits.stall_ns / DN_SECOND);
-    return DANAUS_OK;
+    return count == 0 && wanted.fd >= 0 ? dn_limits_stalled(limits) : DANAUS_OK;
 }
 
 danaus_status dn_limits_wait(dn_limits limits, int fd, short events, int peer) {

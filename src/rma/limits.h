@@ -15,6 +15,8 @@ typedef struct dn_limits {
 
 /* When a wait that starts now must end. */
 uint64_t dn_limits_deadline_ns(dn_limits limits);
+/* Fails as a wait does that has lasted for `stall_ns`. */
+danaus_status dn_limits_stalled(dn_limits limits);
 /* Waits for `events` on `fd`. DANAUS_EPEER if the socket `peer` is hung up. Either may be -1. */
 danaus_status dn_limits_wait(dn_limits limits, int fd, short events, int peer);
 /* The same without waiting, for work that never has to. */

@@ -228,22 +228,22 @@ static danaus_status post_transfer(dn_queue *queue, bool writing, const dn_regis
     return post(queue, request, span_of(local, offset, size));
 }
 
-danaus_status dn_queue_transfer(dn_queue *queue, bool writing, const dn_registration *local,
-                                dn_remote_key remote, size_t size, dn_limits limits, int peer) {
+danaus_status dn_queue_transfer(dn_queue *queue, dn_transfer *transfer, dn_limits limits,
+                                int peer) {
     danaus_status status = DANAUS_OK;
-    for (size_t posted = 0, pending = 0; !status && (posted < size || pending);) {
-        if (posted < size && pending < MESSAGES_AT_ONCE) {
-            size_t part = DN_MIN(size - posted, (size_t)MESSAGE_BYTES);
-            status = post_transfer(queue, writing, local, remote, posted, part);
-            posted += part;
-            pending++;
-            continue;
+    for (size_t left;
+         !status && ((left = transfer->size - transfer->posted) || transfer->pending);) {
+        if (left && transfer->pending < MESSAGES_AT_ONCE) {
+            size_t part = DN_MIN(left, (size_t)MESSAGE_BYTES);
+            status = post_transfer(queue, transfer->writing, transfer->local, transfer->remote,
+                                   transfer->posted, part);
+            transfer->posted += part;
+            transfer->pending++;
+        } else if (!(status = await_completion(queue, limits, peer))) {
+            transfer->pending--;
+            /* On a fast fabric no wait may come to sleep. */
+            status = left ? dn_limits_check(limits, peer) : DANAUS_OK;
         }
-        status = await_completion(queue, limits, peer);
-        pending--;
-        /* On a fast fabric no wait may come to sleep. */
-        if (!status && posted < size)
-            status = dn_limits_check(limits, peer);
     }
     return status;
 }

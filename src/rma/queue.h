@@ -1,7 +1,7 @@
 /* One end of a reliable connection between two RDMA ports, for one thread at a time.
  *
  * The ends swap cards over a connection that is authenticated (M4), and both must have connected
- * before either posts. After any failure a queue can only be freed. */
+ * before either posts. After a failure a queue can only be freed. */
 #ifndef DN_RMA_QUEUE_H
 #define DN_RMA_QUEUE_H
 
@@ -31,10 +31,17 @@ void dn_queue_free(dn_queue *queue);
 const dn_card *dn_queue_card(const dn_queue *queue);
 danaus_status dn_queue_connect(dn_queue *queue, const dn_card *peer);
 
+typedef struct dn_transfer {
+    bool writing;
+    const dn_registration *local; /* covers the bytes from its start */
+    dn_remote_key remote;
+    size_t size;
+    size_t posted, pending; /* start at 0 */
+} dn_transfer;
+
 /* These two wait until the bytes have arrived, or the socket `peer` is hung up, unless it is -1.
- * `local` covers the bytes from its start. */
-danaus_status dn_queue_transfer(dn_queue *queue, bool writing, const dn_registration *local,
-                                dn_remote_key remote, size_t size, dn_limits limits, int peer);
+ * After DANAUS_ETIMEDOUT the transfer goes on, and may be waited for again. */
+danaus_status dn_queue_transfer(dn_queue *queue, dn_transfer *transfer, dn_limits limits, int peer);
 /* Reads the peer's beacon. DANAUS_ETIMEDOUT if that takes about two seconds. */
 danaus_status dn_queue_probe(dn_queue *queue, dn_limits limits, int peer);
 
