@@ -34,3 +34,11 @@ foreach(source ${programs})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE danaus_static)
 endforeach()
+
+# The stand-in has the real library's name, so a program that links it finds no other.
+set(versions ${PROJECT_SOURCE_DIR}/tests/c/rma/stand_in/versions.map)
+add_library(verbs_stand_in SHARED tests/c/rma/stand_in/verbs.c)
+set_target_properties(verbs_stand_in PROPERTIES
+  OUTPUT_NAME ibverbs SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY verbs_stand_in LINK_DEPENDS ${versions})
+target_link_options(verbs_stand_in PRIVATE -Wl,--version-script=${versions})
+target_link_libraries(rma_fabric PRIVATE verbs_stand_in)

@@ -1,7 +1,6 @@
 #include "bed.h"
 
 #include <dirent.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -13,11 +12,12 @@ static const char *present;
 
 int run_on_each_transport(const struct CMUnitTest *tests, size_t count) {
     bool real = getenv("TEST_FABRIC") && !strcmp(getenv("TEST_FABRIC"), "real");
-    char folder[] = "/tmp/danaus-heal-XXXXXX", key[sizeof folder + sizeof "/key"];
     const char *names[] = {"shm", real ? "ibverbs" : "tcp"};
+    const char *temporary = getenv("TMPDIR");
+    char *folder = dn_format("%s/danaus-heal-XXXXXX", temporary ? temporary : "/tmp");
     if (!mkdtemp(folder))
-        return 1;
-    snprintf(key, sizeof key, "%s/key", folder);
+        abort();
+    char *key = dn_format("%s/key", folder);
     setenv("DANAUS_KEY_FILE", key, 1);
     setenv("DANAUS_RDMA_DISABLE_IBVERBS", real ? "0" : "1", 1);
     unsetenv("DANAUS_INTERFACE");
@@ -31,6 +31,8 @@ int run_on_each_transport(const struct CMUnitTest *tests, size_t count) {
     }
     unlink(key);
     rmdir(folder);
+    free(key);
+    free(folder);
     return failures;
 }
 
