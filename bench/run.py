@@ -8,6 +8,7 @@ from report import show
 BENCHMARKS = (
     "allreduce",
     "actors",
+    "remote_calls",
     "speed",
     "recovery",
     "heal",
