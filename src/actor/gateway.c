@@ -153,7 +153,10 @@ void dn_gateway_send(danaus_node *node, const dn_packet *packet, const dn_stop *
     dn_cargo_label label =
         label_of(packet->head, node->id, packet->key, packet->body_size, stops[0].node);
     dn_cargo *cargo = dn_cargo_create(&label);
-    if (packet->bulk) {
+    if (packet->bulk && dn_pool_is_crowded(&node->pool))
+        cargo->body = cargo->heap = malloc(label.size);
+    if (!cargo->body) {
+        DN_ASSERT(packet->bulk);
         cargo->bulk = packet->bulk;
         cargo->bulk->holds++;
         cargo->body = cargo->bulk->memory.data;

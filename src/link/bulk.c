@@ -104,6 +104,13 @@ static void make_room(dn_pool *pool, size_t bytes) {
     }
 }
 
+bool dn_pool_is_crowded(const dn_pool *pool) {
+    size_t count = 0;
+    DN_EACH (entry, &pool->segments)
+        count++;
+    return count > (size_t)2 * MAX_POOLED;
+}
+
 static dn_bulk *find_free(dn_pool *pool, size_t capacity) {
     for (dn_list *at = pool->segments.previous; at != &pool->segments; at = at->previous) {
         dn_bulk *bulk = DN_CONTAINER(at, dn_bulk, entry);

@@ -52,6 +52,9 @@ void dn_pool_init(dn_pool *pool);
 /* Lets go of what is idle, and returns when to do so next. DANAUS_FOREVER lets go of all. */
 uint64_t dn_pool_trim(dn_pool *pool, uint64_t now_ns);
 
+/* Each segment has a descriptor, so what may wait for long should then be kept elsewhere. */
+bool dn_pool_is_crowded(const dn_pool *pool);
+
 /* A segment with one hold. */
 danaus_status dn_bulk_acquire(dn_pool *pool, size_t size, dn_bulk **bulk);
 /* Gives its first `size` bytes their pages. */

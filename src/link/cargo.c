@@ -18,6 +18,7 @@ void dn_cargo_drop(dn_cargo *cargo) {
         cargo->bulk->holds--;
     if (cargo->view)
         cargo->release_view(cargo->context, cargo->view);
+    free(cargo->heap);
     free(cargo);
 }
 

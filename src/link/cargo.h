@@ -31,6 +31,7 @@ typedef struct dn_cargo {
     size_t references;
     dn_cargo_label label;
     uint8_t *body; /* NULL if there was no memory for it */
+    uint8_t *heap; /* its own, if the body is there */
     dn_bulk *bulk; /* held, if the body is there */
     bool shared;   /* others read the body, so no receiver may work in it */
     dn_view *view;

@@ -9,7 +9,7 @@
 #define MAX_BACKOFF_NS (500 * DN_MILLISECOND)
 #define LEAST_ATTEMPT_NS (2 * DN_SECOND)
 /* An address that never worked may refuse us although its host lives, and is about to dial. */
-#define REFUSAL_GRACE_NS DN_SECOND
+#define REFUSAL_GRACE_NS (500 * DN_MILLISECOND)
 
 /* A line dials again after a quarter of its timeout: TCP's own retries may by then be minutes
  * apart, or a router may have forgotten the connection. */

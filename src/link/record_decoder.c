@@ -97,8 +97,12 @@ static bool read_shipment(dn_decoder *decoder, dn_reader in, dn_record_visit vis
         dn_shipment_drop(&shipment);
         return false;
     }
-    if (dn_bulk_acquire(decoder->pool, cargo->label.size, &cargo->bulk) == DANAUS_OK)
+    /* In a segment, it can be lent to its receivers with no copy. */
+    if (!dn_pool_is_crowded(decoder->pool) &&
+        dn_bulk_acquire(decoder->pool, cargo->label.size, &cargo->bulk) == DANAUS_OK)
         cargo->body = cargo->bulk->memory.data;
+    else
+        cargo->body = cargo->heap = malloc(cargo->label.size);
     decoder->pending = shipment;
     decoder->filled = 0;
     return true;
@@ -119,7 +123,7 @@ static bool begin_chunk(dn_decoder *decoder, size_t size) {
     dn_cargo *cargo = filling(decoder);
     if (!cargo || !size || size > DN_MAX_CHUNK || size > cargo->label.size - decoder->filled)
         return false;
-    if (cargo->body && dn_bulk_touch(cargo->bulk, decoder->filled + size))
+    if (cargo->body && cargo->bulk && dn_bulk_touch(cargo->bulk, decoder->filled + size))
         cargo->body = NULL;
     decoder->chunk_left = size;
     return true;

@@ -107,6 +107,25 @@ static void a_far_mailbox_has_a_bound(void **state) {
     wait_until(send_bytes(nodes[0], &to, 1, 0, SIZE, NULL) == DANAUS_OK);
 }
 
+static void large_mail_that_waits_takes_few_descriptors(void **state) {
+    (void)state;
+    enum { COUNT = 100, SIZE = DN_MAX_INLINE_BODY };
+    host worker = open_host();
+    attach(nodes[0], &worker);
+    danaus_node *far = far_proc(&worker);
+    uint64_t to = danaus_node_id(far);
+    dn_lock(worker.node);
+    size_t before = count_descriptors(), sent = 0;
+    while (sent < COUNT && send_bytes(nodes[0], &to, 1, sent, SIZE, NULL) == DANAUS_OK)
+        sent++;
+    size_t during = count_descriptors();
+    dn_unlock(worker.node);
+    assert_in_range(during, 0, before + COUNT / 2);
+    assert_int_equal(sent, COUNT);
+    for (uint64_t tag = 0; tag < COUNT; tag++)
+        expect_bytes(far, tag, SIZE);
+}
+
 static void mail_for_a_far_port_that_is_closed_comes_back(void **state) {
     (void)state;
     host worker = open_host();
@@ -196,6 +215,7 @@ int main(void) {
         NETWORK_TEST(each_receiver_gets_a_body_of_its_own),
         NETWORK_TEST(broken_connections_lose_and_repeat_nothing),
         NETWORK_TEST(a_far_mailbox_has_a_bound),
+        NETWORK_TEST(large_mail_that_waits_takes_few_descriptors),
         NETWORK_TEST(mail_for_a_far_port_that_is_closed_comes_back),
         NETWORK_TEST(a_gather_counts_near_and_far_replies),
         NETWORK_TEST(casts_slices_and_direct_mail_keep_their_order_through_the_tree),
