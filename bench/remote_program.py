@@ -33,7 +33,8 @@ class Far(Actor):
 
 
 def client() -> None:
-    enable_transport("tcp")
+    if "127.0.0.1" in ADDRESS:
+        enable_transport("tcp://127.0.0.1:0")
     hosts = attach_to_workers(workers=[ADDRESS], **TRUST)
     far = hosts.spawn_procs({"procs": 1}).spawn("far", Far)
     far.nothing.call_one().get()
