@@ -10,6 +10,7 @@ import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -192,6 +193,10 @@ class State:
         shared = self._save(shared=True)
         self.load(trees)
         self.load(shared)
+
+    def bookmark(self) -> Callable[[], None]:
+        """Gives a function that loads the local trees as they are now. It copies no tensor."""
+        return partial(self.reload_local, self._save(shared=False))
 
     def unpack(
         self,

@@ -48,7 +48,10 @@ class Voter(Member):
         self.participants = 0
         self.place: int | None = None
         """Among the participants. Like their number, it lasts until the next step is opened."""
+        self.loop = {"in_step": False}
+        """Whether the state was taken within an inner optimizer's step, or before the loop."""
         self.register("torchft", self.counters.update, self.counters.copy)
+        self.register("torchft.loop", self.loop.update, self.loop.copy)
 
     def join(self, initialize: Callable[[], bytes | None] | None = None, *, step: int = 0) -> None:
         self.counters["step"] = step or self.counters["step"]

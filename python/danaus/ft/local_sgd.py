@@ -4,7 +4,7 @@ They take a plain optimizer and a plain model. The manager's step counts syncs. 
 does the work, and can also deal out the data.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -24,9 +24,16 @@ class _Hooked:
     ) -> None:
         self._manager, self._optimizer, self._engine = manager, optimizer, engine
         self._hooks: list[RemovableHandle] = []
+        self._rewind: Callable[[], None] | None = None
+        manager._global_weights = engine.global_weights
 
     def __enter__(self) -> Self:
+        voter = self._manager._voter
+        voter.loop["in_step"] = False
         self._begin()
+        # A loop that counts a step before it takes it, as TorchTitan's does, would now count the
+        # donor's step again. So the donor's counters are loaded again where it saved them.
+        self._rewind = voter._state.bookmark() if voter.loop["in_step"] else None
         self._hooks = [
             self._optimizer.register_step_pre_hook(self._before_step),
             self._optimizer.register_step_post_hook(self._after_step),
@@ -44,6 +51,10 @@ class _Hooked:
 
     def _before_step(self, *_: Any) -> None:
         """Joiners get the state here, and not after the step, where the schedule lags behind."""
+        if rewind := self._rewind:
+            self._rewind = None
+            rewind()
+        self._manager._voter.loop["in_step"] = True
         heals = self._manager._voter.heals
         self._begin()
         if self._manager._voter.heals != heals:

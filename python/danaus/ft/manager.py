@@ -121,6 +121,7 @@ class Manager:
         self._quorum_error: Exception | None = None
         self._configured_for: tuple[str, int] | None = None
         self._shrink_only = False
+        self._global_weights: Mapping[torch.Tensor, torch.Tensor] = {}
 
         connect_timeout = _timeout("TORCHFT_CONNECT_TIMEOUT_SEC", connect_timeout)
         identity = _rendezvous.identify(self._store, self._rank, self._ranks, connect_timeout)
@@ -144,6 +145,11 @@ class Manager:
     def member(self) -> Member:
         """For a `LedgerSampler`, and for `busy` around a long pause. Not in torchft."""
         return self._voter
+
+    @property
+    def global_weights(self) -> Mapping[torch.Tensor, torch.Tensor]:
+        """Under LocalSGD or DiLoCo, each parameter's shard as of its last sync. Not in torchft."""
+        return self._global_weights
 
     def register_state_dict_fn(
         self, key: str, load_state_dict: Callable[[_T], object], state_dict: Callable[[], _T]

@@ -99,22 +99,31 @@ def test_local_sgd(make_job):
         torch.testing.assert_close(weights, models[0].state_dict())
 
 
-def test_a_newcomer_joins_diloco_with_the_same_weights_momentum_and_rate(make_job):
+class Counter(dict):
+    state_dict, load_state_dict = dict.copy, dict.update
+
+
+def test_a_newcomer_joins_diloco_with_the_same_weights_momentum_rate_and_counts(make_job):
     job, under_way = make_job(1), threading.Event()
 
     def train(replica):
         model = make_model()
         inner, outer = adam(model), nesterov(model)
         schedule = torch.optim.lr_scheduler.ExponentialLR(inner, 0.999)
-        state = {"model": model, "inner": inner, "schedule": schedule}
+        steps = Counter(begun=0, taken=0)
+        state = {"model": model, "inner": inner, "schedule": schedule, "steps": steps}
         manager = job.manager(state, use_async_quorum=False)
         with DiLoCo(manager, [model], inner, outer, sync_every=4):
             while manager.batches_committed() < manager.current_step() + 2:
+                steps["begun"] += 1
                 inner_step(model, inner, DATA[replica, 0])
+                steps["taken"] += 1
                 schedule.step()
                 if manager.current_step():
                     under_way.set()
         momentum = outer.state_dict()["state"]
+        assert steps["begun"] == steps["taken"] == 4 * manager.current_step()
+        assert all(manager.global_weights[p].equal(p) for p in model.parameters())
         return model.state_dict(), momentum, schedule.get_last_lr(), manager.state_dict()
 
     veteran = job.start(train, 0)
