@@ -24,6 +24,9 @@ class LighthouseServer:
 
     `quorum_tick_ms` has no effect: a quorum forms as soon as it can. A server that is given the
     `state_file` and address of one that died takes over its run, with no step lost.
+
+    The first quorum waits for `replicas`, up to the join timeout. After `total_steps` the run is
+    over, and a late joiner takes the final state.
     """
 
     def __init__(
@@ -36,11 +39,15 @@ class LighthouseServer:
         *,
         hang_timeout_ms: int | None = None,
         state_file: str | None = None,
+        replicas: int | None = None,
+        total_steps: int | None = None,
     ) -> None:
         self._lighthouse = _quorum.Lighthouse(
             bind,
             state_file=state_file,
+            replicas=replicas,
             min_replicas=min_replicas,
+            total_steps=total_steps,
             join_timeout=0.1 if join_timeout_ms is None else join_timeout_ms / 1000,
             heartbeat_timeout=5 if heartbeat_timeout_ms is None else heartbeat_timeout_ms / 1000,
             hang_timeout=None if hang_timeout_ms is None else hang_timeout_ms / 1000,
