@@ -15,6 +15,7 @@ BENCHMARKS = (
     "goodput",
     "modes",
     "lighthouse",
+    "publish",
     "dashboard",
 )
 
