@@ -27,14 +27,18 @@ def torch_platform() -> str | None:
     return "rocm" if build.get("hip") else "cuda" if build.get("cuda") else "cpu"
 
 
+def present() -> list[str]:
+    """The platforms whose driver is in this machine's kernel."""
+    return [name for name, files in DEVICE_FILES.items() if any(map(os.path.exists, files))]
+
+
 def platform() -> str:
     """What GPU_PLATFORM says, or else what this machine and its torch have in common."""
     if chosen := os.environ.get("GPU_PLATFORM"):
         if chosen not in ("cpu", *DEVICE_FILES):
             raise UsageError(f"GPU_PLATFORM must be cuda, rocm or cpu, not {chosen!r}")
         return chosen
-    present = (name for name, files in DEVICE_FILES.items() if any(map(os.path.exists, files)))
-    return next((name for name in present if torch_platform() in (None, name)), "cpu")
+    return next((name for name in present() if torch_platform() in (None, name)), "cpu")
 
 
 def open_driver() -> "_device.Driver":
