@@ -91,15 +91,18 @@ danaus_status dn_communicator_invite(dn_invitation *invitation) {
 }
 
 static dn_nccl_config *configure(dn_communicator *self) {
-    dn_nccl_config *config = &self->config;
-    /* The padding is a later version's field, in which zero is harmless. */
-    memset(config, 0, sizeof *config);
-    config->size = sizeof *config;
-    config->magic = DN_NCCL_MAGIC;
-    config->version = DN_NCCL_CONFIG_VERSION;
-    config->cluster_size = config->min_blocks = config->max_blocks = DN_NCCL_UNSET;
-    config->split_share = DN_NCCL_UNSET;
-    return config;
+    self->config = (dn_nccl_config){
+        .size = sizeof self->config,
+        .magic = DN_NCCL_MAGIC,
+        .version = DN_NCCL_CONFIG_VERSION,
+        .blocking = 0,
+        .cluster_size = DN_NCCL_UNSET,
+        .min_blocks = DN_NCCL_UNSET,
+        .max_blocks = DN_NCCL_UNSET,
+        .split_share = DN_NCCL_UNSET,
+        .traffic_class = DN_NCCL_UNSET,
+    };
+    return &self->config;
 }
 
 danaus_status dn_communicator_join(const dn_device_ops *ops, int device,

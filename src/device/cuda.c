@@ -31,6 +31,7 @@ static danaus_status load(void *library) {
     dn_driver.version = version / 1000 * 100 + version % 1000 / 10;
     dn_driver.host_type = DN_CUDA_HOST;
     dn_driver.device_type = DN_CUDA_DEVICE;
+    dn_driver.lazy_peers = DN_CUDA_LAZY_PEERS;
     return status;
 }
 

@@ -186,7 +186,7 @@ static danaus_status share_open(int device, const dn_device_share *shared, void 
     dn_api_ipc_handle handle;
     memcpy(&handle, shared->handle, sizeof handle);
     void *base = NULL;
-    danaus_status status = ON_DEVICE(device, api->ipc_open(&base, handle, DN_API_LAZY_PEER_ACCESS),
+    danaus_status status = ON_DEVICE(device, api->ipc_open(&base, handle, dn_driver.lazy_peers),
                                      "open another process's allocation");
     if (!status)
         *data = (char *)base + shared->offset;

@@ -42,6 +42,7 @@ extern struct dn_driver {
     int version;
     unsigned host_type;
     unsigned device_type;
+    unsigned lazy_peers;
     int count;
     dn_api_device devices[DN_MAX_DEVICES];
 } dn_driver;

@@ -66,7 +66,6 @@ typedef struct dn_api_access {
     X(DN_API_PORTABLE, 1, CU_MEMHOSTALLOC_PORTABLE, hipHostMallocPortable) \
     X(DN_API_NON_BLOCKING, 1, CU_STREAM_NON_BLOCKING, hipStreamNonBlocking) \
     X(DN_API_NO_TIMING, 2, CU_EVENT_DISABLE_TIMING, hipEventDisableTiming) \
-    X(DN_API_LAZY_PEER_ACCESS, 1, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, hipIpcMemLazyEnablePeerAccess) \
     X(DN_API_PINNED, 1, CU_MEM_ALLOCATION_TYPE_PINNED, hipMemAllocationTypePinned) \
     X(DN_API_ON_DEVICE, 1, CU_MEM_LOCATION_TYPE_DEVICE, hipMemLocationTypeDevice) \
     X(DN_API_DESCRIPTOR, 1, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, hipMemHandleTypePosixFileDescriptor) \
@@ -75,6 +74,7 @@ typedef struct dn_api_access {
 
 /* Our name, the value, the vendor's name. */
 #define DN_CUDA_CONSTANTS(X) \
+    X(DN_CUDA_LAZY_PEERS, 1, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) \
     X(DN_CUDA_HOST, 1, CU_MEMORYTYPE_HOST) \
     X(DN_CUDA_DEVICE, 2, CU_MEMORYTYPE_DEVICE) \
     X(DN_CUDA_HAS_RDMA, 110, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) \
@@ -83,9 +83,11 @@ typedef struct dn_api_access {
 #define DN_HIP_CONSTANTS(X) \
     X(DN_HIP_ANY_DIRECTION, 4, hipMemcpyDefault)
 #define DN_HIP_5_CONSTANTS(X) \
+    X(DN_HIP_5_LAZY_PEERS, 0, hipIpcMemLazyEnablePeerAccess) \
     X(DN_HIP_5_HOST, 0, hipMemoryTypeHost) \
     X(DN_HIP_5_DEVICE, 1, hipMemoryTypeDevice)
 #define DN_HIP_6_CONSTANTS(X) \
+    X(DN_HIP_6_LAZY_PEERS, 1, hipIpcMemLazyEnablePeerAccess) \
     X(DN_HIP_6_HOST, 1, hipMemoryTypeHost) \
     X(DN_HIP_6_DEVICE, 2, hipMemoryTypeDevice)
 #define DN_HSA_CONSTANTS(X) \

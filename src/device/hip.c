@@ -37,6 +37,7 @@ static danaus_status load(void *library) {
     dn_driver.version = version / 100000;
     dn_driver.host_type = dn_driver.version < 600 ? DN_HIP_5_HOST : DN_HIP_6_HOST;
     dn_driver.device_type = dn_driver.version < 600 ? DN_HIP_5_DEVICE : DN_HIP_6_DEVICE;
+    dn_driver.lazy_peers = dn_driver.version < 600 ? DN_HIP_5_LAZY_PEERS : DN_HIP_6_LAZY_PEERS;
     bind_hsa(&hsa);
     return status;
 }

@@ -16,7 +16,8 @@ typedef struct dn_nccl_id {
     char internal[128];
 } dn_nccl_id;
 
-/* As of version 2.18. Later libraries copy `size` bytes of it over their defaults. */
+/* The fields of version 2.18, and the one that took its padding. Libraries copy `size` bytes of it
+ * over their defaults. */
 typedef struct dn_nccl_config {
     size_t size;
     unsigned magic;
@@ -27,6 +28,7 @@ typedef struct dn_nccl_config {
     int max_blocks;
     const char *network;
     int split_share;
+    int traffic_class;
 } dn_nccl_config;
 
 #define DN_NCCL_MAGIC 0xcafebeefU
