@@ -56,8 +56,10 @@ class Reduction:
         """Ends its epoch, since the others may have counted it. Then its tensors are free."""
         if self.works:
             self.group.abort(before=self.epoch + 1)
+        # A regrouping fails those that are queued at once, before the one that is running.
+        for work in self.works:
             with suppress(DanausError, TimeoutError):
-                self.works[-1].wait()
+                work.wait()
 
     def vote(
         self,

@@ -71,7 +71,7 @@ def buffers_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
 
 
 def witness_of(tensor: torch.Tensor) -> Any:
-    """A buffer that changes if the shard does. A GPU sums its rows, so that little need leave it."""
+    """A buffer that changes if the shard does. A GPU sums its rows, so that little leaves it."""
     local = shard(tensor)
     if not _staging.is_movable(local):
         return bytes_of(local)

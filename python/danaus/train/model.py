@@ -2,9 +2,11 @@
 
 import hashlib
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from danaus.train import device, linear
@@ -33,8 +35,8 @@ def build(preset: Preset, seq_len: int, ranks: Ranks) -> LlamaForCausalLM:
     precision = device.precision(ranks.device)
     if ranks.device == device.CPU and precision == torch.float32 and linear.pays():
         linear.use_onednn(model)
-    if preset.recomputes:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in model.model.layers if preset.recomputes else []:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     # Sharding comes before any memory, so that no rank ever holds the whole model.
     if ranks.mesh is not None:
         policy = MixedPrecisionPolicy()
@@ -51,7 +53,7 @@ def build(preset: Preset, seq_len: int, ranks: Ranks) -> LlamaForCausalLM:
 
 
 def initialize(model: torch.nn.Module, seed: int, ranks: Ranks) -> None:
-    """Sets weights that follow from the seed and the kind of device, however the model is sharded."""
+    """Sets weights that follow from the seed and the kind of device, however they are sharded."""
     generator = torch.Generator(ranks.device).manual_seed(seed)
     for parameter in model.parameters():
         if parameter.ndim == 1:

@@ -47,7 +47,7 @@ class Saver:
         self._group: dist.ProcessGroup | None = None
 
     def start(self, state: State, step: int, ledger: bytes) -> None:
-        """Copies the state to the host, and writes it in the background. A failure is only reported."""
+        """Copies the state to the host and writes it in the background. It only reports failure."""
         self._prepare()
         copy = {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
         self._pending = self._thread.submit(self._write_or_report, copy, step, ledger)

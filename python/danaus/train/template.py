@@ -4,7 +4,7 @@ import os
 
 from danaus.train.settings import Settings
 
-PRELOAD = ("danaus.train.warm",)
+PRELOAD = ("danaus._gpu.mend", "danaus.train.warm")
 """Modules for the template to import, so that a restarted trainer imports nothing."""
 
 

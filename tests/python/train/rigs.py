@@ -5,12 +5,15 @@ import os
 import resource
 import signal
 
+import torch
+
 from danaus.replicas import faults
-from danaus.train import checkpoints, model, saving
+from danaus.train import checkpoints, device, model, saving
 from danaus.train.data import Data
 from danaus.train.presets import PRESETS, Preset
 
 TOY = Preset(4, 1, 2, 1, 4, 256, batch_size=2, seq_len=16, lr=1e-2)
+LIKE_A_LARGE_ONE = Preset(32, 2, 2, 1, 32, 256, 2, 16, 1e-2, tied=True, recomputes=True)
 POISON = 3
 
 
@@ -54,3 +57,12 @@ def poison_a_microbatch(seat):
 
 def add_the_toy_model(seat):
     PRESETS["toy"] = TOY
+
+
+def add_a_model_like_a_large_one(seat):
+    PRESETS["toy"] = LIKE_A_LARGE_ONE
+
+
+def compute_in_bf16(seat):
+    add_a_model_like_a_large_one(seat)
+    device.precision = lambda _: torch.bfloat16
