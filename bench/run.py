@@ -17,6 +17,7 @@ BENCHMARKS = (
     "lighthouse",
     "publish",
     "dashboard",
+    "gpu",
 )
 
 
