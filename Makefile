@@ -1,4 +1,5 @@
 # Every target sets up what it needs, into .venv and build.
+OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 C_FILES = $(shell find include src python/ext tests bench examples -name '*.[ch]')
@@ -21,11 +22,14 @@ test: test-c-plain test-c-asan test-c-tsan test-python
 test-c-plain: setup
 	ctest --test-dir build/dev -j 2 --output-on-failure
 
-test-c-%: setup
-	@cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug \
-		-DDANAUS_TESTS=ON -DDANAUS_PYTHON=OFF -DDANAUS_SANITIZE=$(sanitize_$*) >/dev/null
+test-c-%: setup build/%/build.ninja
 	@ninja -C build/$* --quiet
 	$(FIXED_LAYOUT) ctest --test-dir build/$* -j 2 --output-on-failure
+
+.PRECIOUS: build/%/build.ninja
+build/%/build.ninja: | setup
+	@cmake -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug \
+		-DDANAUS_TESTS=ON -DDANAUS_PYTHON=OFF -DDANAUS_SANITIZE=$(sanitize_$*) >/dev/null
 
 test-python: setup
 	$(PYTEST) -m "not slow"
@@ -56,6 +60,19 @@ FROM = wheel
 test-install: dist
 	scripts/try-install $(FROM)
 
+# The GPU paths with no GPU: on the vendors' real headers and libraries, and on stand-ins.
+.PHONY: vendor test-devices test-gpu
+vendor: setup
+	@scripts/vendor
+
+test-devices: vendor build/asan/build.ninja build/tsan/build.ninja
+	@for build in dev asan tsan; do ninja -C build/$$build --quiet standins gpu_conformance || exit; done
+	$(FIXED_LAYOUT) $(PYTEST) tests/gpu --ignore tests/gpu/hardware
+
+# On a machine with a GPU. It needs no network and no .venv: see docs/gpus.md.
+test-gpu:
+	@PATH='$(OWN_PATH)' scripts/test-gpu $(OPENSSL_INCLUDE)
+
 # The tests of the actor API's rules, on Monarch itself.
 test-monarch:
 	CONTRACT_SUBJECT=monarch scripts/peer-env monarch python -m pytest -q tests/python/contract
@@ -73,7 +90,7 @@ test-neon:
 		-D_GNU_SOURCE -DDANAUS_VERSION='""' -lm -o build/test-neon
 	qemu-aarch64 build/test-neon
 
-lint: setup
+lint: vendor
 	ruff check .
 	ruff format --check .
 	clang-format --dry-run --Werror $(C_FILES)
