@@ -105,6 +105,11 @@ format: setup
 bench: setup
 	python bench/run.py $(BENCH)
 
+.PHONY: fuzz
+SECONDS = 60
+fuzz: setup
+	scripts/fuzz $(SECONDS) $(FUZZ_FLAGS)
+
 .PHONY: simulate test-mutations
 SEEDS = 1000000
 FIRST = 0

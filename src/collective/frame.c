@@ -18,7 +18,7 @@ void dn_intake_free(dn_intake *intake) {
 
 void dn_intake_enter(dn_intake *intake, uint64_t epoch) {
     intake->epoch = epoch;
-    intake->arrived = intake->landed = false;
+    dn_intake_take_round(intake);
     intake->pushed = intake->pulled = 0;
 }
 
@@ -44,7 +44,7 @@ dn_span dn_intake_room(const dn_intake *intake) {
     if (intake->arrived)
         return (dn_span){0};
     size_t part = intake->stage - 1;
-    uint8_t *start = part == DN_PART_PUBLIC && intake->landed && intake->landing.size
+    uint8_t *start = part == DN_PART_PUBLIC && intake->landed
                          ? intake->landing.data
                          : intake->inbox + frame->parts[part].offset;
     return (dn_span){start + intake->done, left};
@@ -82,6 +82,13 @@ danaus_status dn_intake_fill(dn_intake *intake, size_t size) {
         intake->arrived |= is_round && !intake->stage;
     }
     return DANAUS_OK;
+}
+
+bool dn_intake_take_round(dn_intake *intake) {
+    bool landed = intake->landed;
+    intake->landing = (dn_span){0};
+    intake->arrived = intake->landed = false;
+    return landed;
 }
 
 size_t dn_intake_pull(dn_intake *intake, void *into, size_t size) {

@@ -36,7 +36,7 @@ typedef struct dn_intake {
     bool closed;
 
     uint8_t *inbox;  /* laid out as the sender's outbox */
-    bool arrived;    /* it holds a whole round; clear this to let in the next */
+    bool arrived;    /* it holds a whole round */
     dn_span landing; /* takes the place of the inbox for a public part of just this size */
     bool landed;
 
@@ -60,6 +60,8 @@ void dn_intake_rewind(dn_intake *intake);
 dn_span dn_intake_room(const dn_intake *intake);
 /* Says that so many have been put there. After DANAUS_EPROTOCOL it must be rewound. */
 danaus_status dn_intake_fill(dn_intake *intake, size_t size);
+/* Lets in the next round, and withdraws the landing. Returns whether that was used. */
+bool dn_intake_take_round(dn_intake *intake);
 /* Takes up to `size` bytes of messages. */
 size_t dn_intake_pull(dn_intake *intake, void *into, size_t size);
 

@@ -261,9 +261,7 @@ static danaus_status exchange(dn_transport *transport, dn_layout *layout, const 
     DN_EACH_OF(member, far) {
         dn_intake *intake = &self->taps[member]->intake;
         inboxes[member] = intake->inbox;
-        layout->landed |= intake->landed ? dn_member_bit(member) : 0;
-        intake->landing = (dn_span){0};
-        intake->arrived = intake->landed = false;
+        layout->landed |= dn_intake_take_round(intake) ? dn_member_bit(member) : 0;
     }
     if (!status)
         dn_shm_collect(self->near, inboxes);

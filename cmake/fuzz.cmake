@@ -1,0 +1,12 @@
+# Each tests/fuzz/NAME.c is a libFuzzer target. Other builds only compile them, to keep them sound.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS tests/fuzz/*.c)
+foreach(source ${fuzz_sources})
+  cmake_path(GET source STEM name)
+  if(DANAUS_SANITIZE MATCHES fuzzer)
+    add_executable(fuzz_${name} ${source})
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${source})
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE danaus_static)
+endforeach()
