@@ -6,6 +6,8 @@
 
 #include <cmocka.h>
 #include <pthread.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -117,10 +119,7 @@ static void *race(void *context) {
     return NULL;
 }
 
-static void aborts_at_any_moment_never_give_a_wrong_result(void **state) {
-    (void)state;
-    dn_group *groups[MEMBERS];
-    open_all(groups, MEMBERS);
+static void race_all(dn_group **groups) {
     racer *racers = dn_alloc(MEMBERS, sizeof *racers);
     pthread_t threads[MEMBERS];
     for (size_t rank = 0; rank < MEMBERS; rank++) {
@@ -134,6 +133,31 @@ static void aborts_at_any_moment_never_give_a_wrong_result(void **state) {
         assert_int_equal(racers[rank].wrong, 0);
     free(racers);
     free_all(groups, MEMBERS);
+}
+
+static void aborts_at_any_moment_never_give_a_wrong_result(void **state) {
+    (void)state;
+    dn_group *groups[MEMBERS];
+    open_all(groups, MEMBERS);
+    race_all(groups);
+}
+
+static void nor_do_they_when_one_member_is_on_another_host(void **state) {
+    (void)state;
+    char key[] = "/tmp/danaus-key-XXXXXX";
+    int fd = mkstemp(key);
+    assert_int_equal(write(fd, key, strlen(key)), strlen(key));
+    close(fd);
+    setenv("DANAUS_KEY_FILE", key, 1);
+    setenv("DANAUS_INTERFACE", "127.0.0.1", 1);
+    setenv("DANAUS_LINK_TIMEOUT", "120", 1);
+    dn_group *groups[MEMBERS];
+    open_all(groups, MEMBERS - 1);
+    setenv("DANAUS_HOST_ID", "another", 1);
+    open_all(&groups[MEMBERS - 1], 1);
+    unlink(key);
+    race_all(groups);
+    unsetenv("DANAUS_INTERFACE");
 }
 
 static void a_reader_survives_one_regrouping_of_the_writer_but_not_two(void **state) {
@@ -197,6 +221,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(subtrees_are_those_of_halving),
         cmocka_unit_test(aborts_at_any_moment_never_give_a_wrong_result),
+        cmocka_unit_test(nor_do_they_when_one_member_is_on_another_host),
         cmocka_unit_test(a_reader_survives_one_regrouping_of_the_writer_but_not_two),
         cmocka_unit_test(the_queue_is_bounded_and_closing_hands_everything_back),
     };
