@@ -7,6 +7,7 @@ from report import show
 
 BENCHMARKS = (
     "allreduce",
+    "allreduce_tcp",
     "actors",
     "remote_calls",
     "speed",
