@@ -59,7 +59,8 @@ def measure(
 ) -> dict[str, float]:
     for process in members:
         print(json.dumps([sides, size_bytes, calls, turns]), file=process.stdin, flush=True)
-    return [json.loads(process.stdout.readline()) for process in members][0]
+    answers = [process.stdout.readline() for process in members]
+    return json.loads(answers[0])
 
 
 def against_gloo(title: str, seconds: dict[str, float], target: float | None) -> Row:

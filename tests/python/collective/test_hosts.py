@@ -126,10 +126,10 @@ def test_both_sides_say_that_a_member_listens_for_no_other_host(on_hosts, monkey
     monkeypatch.delenv("DANAUS_INTERFACE")
     (inward,) = on_hosts("b")
     addresses = [outward.address, inward.address]
-    with pytest.raises(ValueError, match="member 0 is on another host.*DANAUS_INTERFACE"):
+    with pytest.raises(ValueError, match=r"member 0 is on another host.*DANAUS_INTERFACE"):
         inward.configure(1, addresses)
     outward.configure(1, addresses)
-    with pytest.raises(PeerError, match="member 1 .* does not listen.*DANAUS_INTERFACE"):
+    with pytest.raises(PeerError, match=r"member 1 .* does not listen.*DANAUS_INTERFACE"):
         outward.barrier().wait()
 
 
