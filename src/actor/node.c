@@ -33,6 +33,9 @@ static void take_turn(danaus_node *node) {
     dn_loop_alarm(&node->loop, dn_pool_trim(&node->pool, now_ns));
     dn_poll(node);
     dn_loop_alarm(&node->loop, node->supervisor.deadline_ns);
+    /* Unlocking would too, but an alarm that is set after the plan wakes this thread at once. */
+    if (dn_board_of(node))
+        dn_switchboard_flush(dn_board_of(node));
     if (node->closing)
         dn_wake(node, dn_class_of(DN_CLASS_NODE));
 }

@@ -3,8 +3,10 @@
 
 #include "base/random.h"
 
-/* After a detour was late, there is none to that gateway for so long. */
-#define DIRECT_NS (30 * DN_SECOND)
+/* After a detour was late, there is none to that gateway for a while. That is short at first, since
+ * hosts are often just busy, and grows while it happens again. */
+#define FIRST_DIRECT_NS DN_SECOND
+#define MAX_DIRECT_NS (256 * DN_SECOND)
 
 enum {
     PARCEL_OVERHEAD = 256,
@@ -223,7 +225,10 @@ static bool is_late(const dn_session *session, const dn_list *detours, uint64_t 
 
 void dn_exchange_pulse(dn_exchange *self, dn_session *session, uint64_t now_ns) {
     if (is_late(session, &session->cast, now_ns) || is_late(session, &session->gathered, now_ns)) {
-        session->direct_until_ns = now_ns + DIRECT_NS;
+        bool again = session->direct_ns && now_ns < session->direct_until_ns + MAX_DIRECT_NS;
+        session->direct_ns =
+            again ? DN_MIN(4 * session->direct_ns, MAX_DIRECT_NS) : FIRST_DIRECT_NS;
+        session->direct_until_ns = now_ns + session->direct_ns;
         recall_all(self, session);
     }
     dn_tree_drop_errands(session, now_ns - DN_MIN(now_ns, DN_DETOUR_NS));

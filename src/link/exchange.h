@@ -44,6 +44,7 @@ typedef struct dn_session {
     uint64_t last_farewell;               /* in that lane */
     dn_list cast;                         /* our parcels on a detour down a tree, */
     dn_list gathered;                     /* and up one */
+    uint64_t direct_ns;                   /* for how long they were last given up */
     uint64_t direct_until_ns;
     dn_list errands; /* others' shipments, until there is a connection */
     size_t errand_count;

@@ -108,9 +108,32 @@ static void a_frozen_forwarder_is_waited_for_once(void **state) {
         world_run(all);
     }
     assert_int_equal(count_replies(all), (WORKERS - 1) * NODES);
-    cast(all, DN_CARGO_CALL, 2);
-    world_run(all);
-    assert_int_equal(count_replies(all), 2 * (WORKERS - 1) * NODES);
+    for (size_t calls = 2; calls < 10; calls++) {
+        cast(all, DN_CARGO_CALL, 2);
+        world_run(all);
+        assert_int_equal(count_replies(all), calls * (WORKERS - 1) * NODES);
+        world_pass_time(all, DN_PULSE_NS);
+        world_run(all);
+    }
+    world_close(all);
+}
+
+static void workers_that_cannot_reach_each_other_are_seldom_waited_for(void **state) {
+    (void)state;
+    enum { SECONDS = 600 };
+    world *all = open_star(WORKERS);
+    world_connect(all, FORWARDER, 2);
+    all->hosts[FORWARDER].sides[2]->cut_off = true;
+    size_t waits = 0;
+    for (int second = 0; second < SECONDS; second++) {
+        if (world_is_complete(all))
+            cast(all, DN_CARGO_PLAIN, 2);
+        world_run(all);
+        waits += !world_is_complete(all);
+        world_pass_time(all, DN_SECOND);
+        world_run(all);
+    }
+    assert_in_range(waits, 1, SECONDS / 20);
     world_close(all);
 }
 
@@ -158,6 +181,7 @@ int main(void) {
         cmocka_unit_test(a_large_reply_goes_directly_and_is_not_waited_for),
         cmocka_unit_test(a_dead_forwarder_costs_no_time),
         cmocka_unit_test(a_frozen_forwarder_is_waited_for_once),
+        cmocka_unit_test(workers_that_cannot_reach_each_other_are_seldom_waited_for),
         cmocka_unit_test(others_mail_and_pulses_overtake_a_large_message),
         cmocka_unit_test(what_is_confirmed_is_let_go_of),
     };
