@@ -346,3 +346,10 @@ class KubernetesBed(Stage):
 
     def objects(self, namespace, kinds=_KINDS):
         return json.loads(self.kubectl("-n", namespace, "get", kinds, "-o", "json"))["items"]
+
+    def kill_pod(self, namespace, name):
+        """Kills its processes with no notice, as the loss of a node would, and deletes it."""
+        field = "jsonpath={.status.containerStatuses[0].containerID}"
+        container = self.kubectl("-n", namespace, "get", "pod", name, "-o", field).split("//")[1]
+        self._tell(f"ctr -n k8s.io tasks kill --all --signal SIGKILL {container}")
+        self.kubectl("-n", namespace, "delete", "pod", name, "--force", "--ignore-not-found")
