@@ -1,6 +1,5 @@
 import os
 from contextlib import closing
-from functools import partial
 
 import pytest
 
@@ -36,8 +35,3 @@ def slurm(slurm_bed):
 @pytest.fixture(scope="module")
 def kubernetes():
     yield from _bed("Kubernetes", KubernetesBed)
-
-
-@pytest.fixture
-def control_plane():
-    yield from _bed("Kubernetes", partial(KubernetesBed, node=False))

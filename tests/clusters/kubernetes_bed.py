@@ -130,18 +130,15 @@ def _lent_folders():
 
 
 class KubernetesBed(Stage):
-    """With `node=False` there is only the control plane, and no interface but loopback."""
-
-    def __init__(self, node=True):
+    def __init__(self):
         _install()
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kube-")))
             self.kubeconfig = self._folder / "kubeconfig"
-            self._open(stack, [self._cgroup(stack, own) for own in _own_cgroups()] if node else [])
+            self._open(stack, [self._cgroup(stack, own) for own in _own_cgroups()])
             try:
                 self._start_control_plane()
-                if node:
-                    self._start_node()
+                self._start_node()
                 self._await("kubectl", "get", "serviceaccount", "default")
             except AssertionError as error:
                 for log in self._folder.glob("*.log"):
@@ -348,8 +345,8 @@ class KubernetesBed(Stage):
         return json.loads(self.kubectl("-n", namespace, "get", kinds, "-o", "json"))["items"]
 
     def kill_pod(self, namespace, name):
-        """Kills its processes with no notice, as the loss of a node would, and deletes it."""
+        """Kills its container with no notice, as the loss of a node would, and deletes it."""
         field = "jsonpath={.status.containerStatuses[0].containerID}"
         container = self.kubectl("-n", namespace, "get", "pod", name, "-o", field).split("//")[1]
-        self._tell(f"ctr -n k8s.io tasks kill --all --signal SIGKILL {container}")
+        self._tell(f"ctr -n k8s.io tasks kill --signal SIGKILL {container}")
         self.kubectl("-n", namespace, "delete", "pod", name, "--force", "--ignore-not-found")

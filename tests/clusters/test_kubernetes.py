@@ -29,7 +29,12 @@ class Team:
         token = self.kubectl("create", "token", "danaus", "--duration=24h").strip()
         self.kubeconfig = Path("kubeconfig").absolute()
         self.kubeconfig.write_text(json.dumps(bed.kubeconfig_for(token)))
-        wait_until(lambda: bed.attempt(*self.limited(["kubectl", "get", "pods", "-n", self.name])).returncode == 0)
+        wait_until(
+            lambda: (
+                bed.attempt(*self.limited(["kubectl", "get", "pods", "-n", self.name])).returncode
+                == 0
+            )
+        )
 
     def kubectl(self, *words, **options):
         return self.bed.kubectl("-n", self.name, *words, **options)
@@ -149,7 +154,10 @@ def fail_to_start(namespace):
             job.state()
         assert not job.active
 
-    check('^Kubernetes refused to create a service: .*forbidden.* namespace "default"', where="default")
+    check(
+        '^Kubernetes refused to create a service: .*forbidden.* namespace "default"',
+        where="default",
+    )
     check("Invalid value", image_spec=ImageSpec(IMAGE), labels={"note": HOSTILE})
     check("cannot start: ErrImageNeverPull", {"image": "absent", "imagePullPolicy": "Never"})
     check("status 1: .*No module named 'absent'", {"command": ["python", "-c", "import absent"]})

@@ -192,7 +192,9 @@ def test_a_run_that_gets_no_hosts_says_why_once(slurm, tmp_path, flags, reason):
     [(4, 8, 1), (2, 1, 2)],
     ids=["four replicas of eight procs", "replicas across two hosts"],
 )
-def test_training_goes_on_when_a_node_is_killed(slurm, tmp_path, replicas, procs, hosts_per_replica):
+def test_training_goes_on_when_a_node_is_killed(
+    slurm, tmp_path, replicas, procs, hosts_per_replica
+):
     layout = ("--replicas", replicas, "--procs", procs, "--hosts-per-replica", hosts_per_replica)
     everyone = range(replicas)
     with Run(tmp_path / "run", *ON_SLURM, *layout, "--batch-size", 8, within=slurm.command) as run:
