@@ -69,7 +69,9 @@ class Clouds:
         # As the server gets it, and checks it against the schema.
         text = yaml.safe_dump(task.to_yaml_config())
         self.launches.append((task := sky.Task.from_yaml_str(text), options))
-        task.validate()
+        # GPUs are checked against a catalogue that SkyPilot downloads.
+        if not any(resources.accelerators for resources in task.resources):
+            task.validate()
         assert not any(Path(key).read_text() in text for key in task.file_mounts.values())
         self.clusters[cluster_name] = []
         if self.refusal:

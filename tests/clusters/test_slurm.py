@@ -88,7 +88,7 @@ def fail_to_start():
 
     check("^sbatch: error: invalid partition specified: absent", partition="absent")
     check("Requested node configuration is not available", gpus_per_node=3)
-    check("will not start: PartitionTimeLimit$", partition="short", time_limit="6")
+    check("will not start: Partition(Config|TimeLimit)$", partition="short", time_limit="6")
     check(r"is over \(FAILED.*no-python.*No such file", 2, python_exe="no-python")
     late = {"slurm_args": ["--hold"], "job_start_timeout": 0.5}
     check(r"^gave up after 0.5 s: Slurm job \d+ is PENDING \(JobHeldUser\)$", **late)

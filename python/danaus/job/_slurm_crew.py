@@ -19,7 +19,7 @@ from danaus.job._waiting import JobError, Pending, last_lines
 
 # Reasons for waiting that no other job's end will remove.
 _HOPELESS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|AccountNotAllowed"
+    r"Partition(Config|TimeLimit)|BadConstraints|Invalid(Account|QOS)|AccountNotAllowed"
     r"|DependencyNeverSatisfied|QOSNotAllowed|(QOS|Assoc)(Max\w+Per(Job|Node)|Min)\w*"
     r"|launch.failed.requeued.held"
 )
