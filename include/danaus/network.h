@@ -7,7 +7,8 @@
  *
  * A broken connection resumes with nothing lost or repeated (M1). A host is lost when it has closed
  * or refuses to connect, or has been silent for `host_timeout_ns`. Its nodes then count as ended,
- * and the procs among them as dead.
+ * and the procs among them as dead. That timeout is the one that a gateway had when it last located
+ * the host. It holds at both ends, and between the hosts that meet through that gateway.
  *
  * All functions are safe from any thread, and from procs unless they say otherwise. */
 #ifndef DANAUS_NETWORK_H

@@ -256,6 +256,7 @@ static void hear_address(dn_trunk *trunk, const dn_answer *heard) {
     dn_directory_note(board, heard->gateway, trunk->door, NULL, &address);
     dn_line *line = dn_line_find(board, heard->gateway);
     if (line) {
+        line->own_timeout_ns = trunk->line->timeout_ns;
         dn_line_settle_timeout(board, line);
         line->dial_ns = 0;
         dn_switchboard_alarm(board, 0);

@@ -84,6 +84,7 @@ static void greet_the_found(dn_trunk *trunk) {
     free(line->name);
     line->name = dn_strdup(trunk->search->name);
     line->standing = DN_SEARCHED;
+    line->own_timeout_ns = board->timeout_ns;
     dn_line_settle_timeout(board, line);
     say_hello(trunk, line);
 }

@@ -19,14 +19,8 @@ static dn_trunk *newest_trunk(const dn_line *line) {
     return line->trunk_count ? DN_CONTAINER(line->trunks.previous, dn_trunk, entry) : NULL;
 }
 
-static uint64_t own_timeout(const dn_switchboard *board, const dn_line *line) {
-    const dn_place *place = dn_directory_find(board, line->session.peer);
-    return line->standing == DN_OPENED && place && place->timeout_ns ? place->timeout_ns
-                                                                     : board->timeout_ns;
-}
-
 void dn_line_settle_timeout(dn_switchboard *board, dn_line *line) {
-    uint64_t ours = line->standing >= line->peer_standing ? own_timeout(board, line) : 0;
+    uint64_t ours = line->standing >= line->peer_standing ? line->own_timeout_ns : 0;
     uint64_t theirs = line->standing <= line->peer_standing ? line->peer_timeout_ns : 0;
     if (line->timeout_ns == DN_MAX(ours, theirs))
         return;
@@ -41,6 +35,8 @@ dn_line *dn_line_open(dn_switchboard *board, uint64_t gateway, dn_standing stand
     dn_line *line = dn_alloc(1, sizeof *line);
     *line =
         (dn_line){.backoff_ns = FIRST_BACKOFF_NS, .doom_ns = DANAUS_FOREVER, .standing = standing};
+    const dn_place *place = dn_directory_find(board, gateway);
+    line->own_timeout_ns = place && place->timeout_ns ? place->timeout_ns : board->timeout_ns;
     dn_list_init(&line->trunks);
     dn_exchange_open(&board->exchange, &line->session, gateway, dn_now_ns());
     dn_line_settle_timeout(board, line);
@@ -234,7 +230,7 @@ static void transmit(void *context, dn_session *session, const dn_record *record
         return;
     }
     dn_record pulse = {DN_RECORD_PULSE, .pulse = record->pulse};
-    pulse.pulse.timeout_ns = own_timeout(board, line);
+    pulse.pulse.timeout_ns = line->own_timeout_ns;
     pulse.pulse.standing = line->standing;
     dn_line_put(line, &pulse);
 }

@@ -55,6 +55,7 @@ struct dn_line {
     uint64_t doom_ns; /* when a refusal counts, unless the peer has dialled us by then */
     bool proven;      /* we have reached it at its address */
     dn_standing standing;
+    uint64_t own_timeout_ns;
     uint64_t peer_standing;
     uint64_t peer_timeout_ns;
     uint64_t timeout_ns;

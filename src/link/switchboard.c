@@ -31,8 +31,6 @@ static dn_line *line_at(dn_list *entry) {
 
 void dn_switchboard_set_timeout(dn_switchboard *board, uint64_t timeout_ns) {
     board->timeout_ns = timeout_ns;
-    DN_EACH (entry, &board->exchange.sessions)
-        dn_line_settle_timeout(board, line_at(entry));
 }
 
 void dn_switchboard_alarm(dn_switchboard *board, uint64_t due_ns) {

@@ -43,6 +43,7 @@ dn_switchboard *dn_switchboard_open(const dn_station *station, uint64_t timeout_
                                     const dn_switchboard_events *events, void *context);
 /* Says goodbye, and frees it with no event. */
 void dn_switchboard_close(dn_switchboard *board);
+/* For the searches to come. */
 void dn_switchboard_set_timeout(dn_switchboard *board, uint64_t timeout_ns);
 
 typedef struct dn_listening {

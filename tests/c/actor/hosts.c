@@ -108,6 +108,22 @@ void set_host_timeout(danaus_node *node, uint64_t timeout_ns) {
     danaus_node_configure(node, &options);
 }
 
+uint64_t timeout_between(danaus_node *gateway, uint64_t other) {
+    dn_lock(gateway);
+    const dn_line *line = dn_line_find(dn_board_of(gateway), other);
+    uint64_t timeout_ns = line ? line->timeout_ns : 0;
+    dn_unlock(gateway);
+    return timeout_ns;
+}
+
+void shorten_timeout(danaus_node *gateway, uint64_t other, uint64_t timeout_ns) {
+    dn_lock(gateway);
+    dn_line *line = dn_line_find(dn_board_of(gateway), other);
+    line->own_timeout_ns = timeout_ns;
+    dn_line_settle_timeout(dn_board_of(gateway), line);
+    dn_unlock(gateway);
+}
+
 danaus_call *watch(danaus_node *node, uint64_t target) {
     danaus_call *call = NULL;
     assert_ok(danaus_watch(node, target, &call));
@@ -116,7 +132,7 @@ danaus_call *watch(danaus_node *node, uint64_t target) {
 
 static size_t break_all(danaus_node *gateway) {
     size_t count = 0;
-    DN_EACH (session, &gateway->relay->board->exchange.sessions)
+    DN_EACH (session, &dn_board_of(gateway)->exchange.sessions)
         DN_EACH (at, &dn_line_of(DN_CONTAINER(session, dn_session, entry))->trunks) {
             dn_stream_break(DN_CONTAINER(at, dn_trunk, entry)->stream);
             count++;

@@ -36,6 +36,10 @@ static inline danaus_address root_of(danaus_node *node) {
 
 danaus_traffic traffic_of(danaus_node *node);
 void set_host_timeout(danaus_node *node, uint64_t timeout_ns);
+/* How much silence the gateway bears of that one, or 0 if they have no line. */
+uint64_t timeout_between(danaus_node *gateway, uint64_t other);
+/* As if it had been set before the attachment, which might then have failed on a slow machine. */
+void shorten_timeout(danaus_node *gateway, uint64_t other, uint64_t timeout_ns);
 danaus_call *watch(danaus_node *node, uint64_t target);
 /* Breaks each connection that the gateway has, and returns how many that was. */
 size_t break_connections(danaus_node *gateway);

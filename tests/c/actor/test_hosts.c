@@ -216,9 +216,8 @@ static void a_silent_host_is_given_up_and_can_be_found_again(void **state) {
     round_trip(near, worker.node);
     danaus_call *of_worker = watch(near, worker.id), *of_client = watch(worker.node, ids[0]);
     dn_lock(worker.node);
-    set_host_timeout(nodes[0], 50 * DN_MILLISECOND);
+    shorten_timeout(nodes[0], worker.id, 50 * DN_MILLISECOND);
     expect_failure(of_worker, DANAUS_CAUSE_UNREACHABLE, "has been silent for 0.05 s");
-    set_host_timeout(nodes[0], DANAUS_FOREVER);
     dn_unlock(worker.node);
     expect_cause(roots[0], DANAUS_FAILURE, worker.address);
     assert_ok(danaus_proc_adopt(roots[0], danaus_proc_id(nodes[0], worker.alias), 2, 0));
@@ -233,6 +232,19 @@ static void a_silent_host_is_given_up_and_can_be_found_again(void **state) {
     danaus_node *new = far_proc(&worker);
     round_trip(nodes[0], new);
     expect_nothing(roots[0]);
+}
+
+static void the_clients_timeout_holds_for_all_that_it_brought_together(void **state) {
+    (void)state;
+    host first = open_host(), second = open_host();
+    set_host_timeout(nodes[0], 3 * PATIENCE_NS);
+    attach(nodes[0], &first);
+    attach(nodes[0], &second);
+    set_host_timeout(nodes[0], DN_MILLISECOND);
+    wait_until(timeout_between(first.node, ids[0]) == 3 * PATIENCE_NS);
+    round_trip(far_proc(&first), far_proc(&second));
+    wait_until(timeout_between(second.node, first.id) == 3 * PATIENCE_NS);
+    assert_int_equal(timeout_between(nodes[0], second.id), 3 * PATIENCE_NS);
 }
 
 static void an_actor_ends_with_its_far_owner(void **state) {
@@ -266,6 +278,7 @@ int main(void) {
         NETWORK_TEST(a_host_that_dies_is_known_to_be_dead),
         NETWORK_TEST(a_client_that_closes_is_heard_out_first),
         NETWORK_TEST(a_silent_host_is_given_up_and_can_be_found_again),
+        NETWORK_TEST(the_clients_timeout_holds_for_all_that_it_brought_together),
         NETWORK_TEST(an_actor_ends_with_its_far_owner),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
