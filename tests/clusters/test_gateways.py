@@ -8,7 +8,7 @@ from danaus import configure
 from danaus.actor import Channel, attach_to_workers
 from danaus.actor._process import process
 from network import network_or_skip
-from test_workers import Cluster, finish
+from scripted import Cluster, finish
 from waiting import PATIENCE, wait_until
 
 

@@ -2,57 +2,23 @@
 
 import os
 import socket
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
 import danaus
 from by_hand import Workers
 from contract.helpers import Gate, Worker, wait_for_exit
-from contract.programs import script_of
 from danaus.actor import SupervisionError, attach, attach_to_workers
 from network import network_or_skip
+from scripted import Cluster, finish
 from waiting import PATIENCE, wait_until
-
-
-class Cluster:
-    """The script runs on the first host, and a worker on each of the others."""
-
-    def __init__(self, network, workers, folder):
-        self.network = network
-        self.home, *self.hosts = network.hosts
-        self._workers = workers
-        self.folder = folder
-
-    def start_workers(self, listen):
-        """`listen` may refer to a field of `host`."""
-        return [
-            self._workers.start(listen.format(host=host), within=host.command)
-            for host in self.hosts
-        ]
-
-    def start(self, program, **constants):
-        (self.folder / "program.py").write_text(script_of(program, **constants))
-        tests = Path(__file__).parent
-        env = os.environ | self._workers.env | {"PYTHONPATH": f"{tests}:{tests.parent / 'python'}"}
-        env["DANAUS_HOST_SPAWN_READY_TIMEOUT"] = f"{PATIENCE}s"
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        return self.home.start([sys.executable, "program.py"], cwd=self.folder, env=env, **pipes)
 
 
 @pytest.fixture
 def cluster(tmp_path):
     with network_or_skip(3) as network, Workers(tmp_path) as workers:
         yield Cluster(network, workers, tmp_path)
-
-
-def finish(script):
-    output = script.communicate("\n", timeout=2 * PATIENCE)[0]
-    assert script.returncode == 0
-    return output
 
 
 def test_a_torch_program_runs_across_hosts(cluster):
