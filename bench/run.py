@@ -19,6 +19,7 @@ BENCHMARKS = (
     "publish",
     "dashboard",
     "gpu",
+    "tensors",
 )
 
 
