@@ -237,7 +237,8 @@ def test_200_regroupings_leak_nothing(crew):
         assert crew.add_up(members) == [[7, "direct"]] * 3
         return members[0]("holdings()")
 
-    before = churn(10)
+    # A link that is closing may count or not, but a leak would come twenty times at least.
+    bounds = [held + 5 for held in churn(10)]
     churn(200)
     # The stand-in's threads end a moment after their work.
-    wait_until(lambda: all(map(int.__le__, members[0]("holdings()"), before)), "no more is held")
+    wait_until(lambda: all(map(int.__le__, members[0]("holdings()"), bounds)), "no more is held")
