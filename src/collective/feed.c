@@ -18,7 +18,7 @@
 /* A hearer may be slow to read. This only frees the sockets of hosts that have vanished. */
 #define SILENCE_NS (3600 * DN_SECOND)
 
-enum { EVENTS_A_TURN = 64 };
+enum { EVENTS_A_TURN = 64, PIECES = 1 + DN_PARTS };
 
 struct dn_feed {
     dn_feeds *feeds;
@@ -27,9 +27,10 @@ struct dn_feed {
     uint64_t wanted;
     uint64_t request;
     size_t request_size;
-    uint64_t told; /* of aborts */
-    dn_buffer backlog;
-    size_t taken; /* bytes at the start of the backlog */
+    uint64_t told;               /* of aborts */
+    struct iovec unsent[PIECES]; /* of one frame; borrowed, or in `kept` */
+    dn_frame head;
+    dn_buffer kept;
     bool broken;
     bool busy;
     bool claimed;
@@ -48,42 +49,60 @@ struct dn_feeds {
     dn_list all;
 };
 
-/* Returns how many bytes were taken. */
-static size_t offer(dn_feed *feed, const struct iovec *parts, size_t count) {
-    size_t taken = 0;
-    if (!feed->broken && dn_pipe_write(feed->pipe, parts, count, &taken))
-        feed->broken = true;
-    return taken;
+static size_t count_unsent(const dn_feed *feed) {
+    size_t size = 0;
+    for (size_t i = 0; i < PIECES; i++)
+        size += feed->unsent[i].iov_len;
+    return size;
 }
 
 static bool has_unsent(dn_feed *feed) {
-    return feed->broken || feed->backlog.size || dn_pipe_pending(feed->pipe);
+    return feed->broken || count_unsent(feed) || dn_pipe_pending(feed->pipe);
 }
 
-static void put(dn_feed *feed, const struct iovec *parts, size_t count) {
-    size_t taken = has_unsent(feed) ? 0 : offer(feed, parts, count);
-    for (size_t i = 0; i < count && !feed->broken; i++) {
-        size_t skipped = DN_MIN(taken, parts[i].iov_len);
-        taken -= skipped;
-        if (skipped < parts[i].iov_len)
-            dn_put_bytes(&feed->backlog, (const uint8_t *)parts[i].iov_base + skipped,
-                         parts[i].iov_len - skipped);
+static void write_unsent(dn_feed *feed) {
+    while (!feed->broken && count_unsent(feed)) {
+        size_t taken = 0;
+        feed->broken = dn_pipe_write(feed->pipe, feed->unsent, PIECES, &taken);
+        if (!taken)
+            return;
+        for (struct iovec *piece = feed->unsent; taken; piece++) {
+            size_t size = DN_MIN(taken, piece->iov_len);
+            if (size)
+                *piece = (struct iovec){(uint8_t *)piece->iov_base + size, piece->iov_len - size};
+            taken -= size;
+        }
     }
 }
 
+static void keep(dn_feed *feed) {
+    dn_buffer rest = {0};
+    for (size_t i = 0; i < PIECES; i++) {
+        if (feed->unsent[i].iov_len)
+            dn_put_bytes(&rest, feed->unsent[i].iov_base, feed->unsent[i].iov_len);
+        feed->unsent[i].iov_len = 0;
+    }
+    dn_buffer_free(&feed->kept);
+    feed->kept = rest;
+    feed->unsent[0] = (struct iovec){rest.data, rest.size};
+}
+
+/* Nothing may be unsent. */
+static void put(dn_feed *feed, dn_frame head, const void *const parts[DN_PARTS]) {
+    feed->head = head;
+    feed->unsent[0] = (struct iovec){&feed->head, sizeof head};
+    for (size_t i = 0; i < DN_PARTS; i++)
+        feed->unsent[1 + i] = (struct iovec){(void *)parts[i], head.parts[i].size};
+    write_unsent(feed);
+}
+
 static void announce(dn_feed *feed, uint64_t kind, uint64_t epoch) {
-    dn_frame frame = {.epoch = epoch, .kind = kind};
-    put(feed, &(struct iovec){&frame, sizeof frame}, 1);
+    put(feed, (dn_frame){.epoch = epoch, .kind = kind}, (const void *[DN_PARTS]){0});
 }
 
 static void flush(dn_feed *feed) {
-    dn_buffer *backlog = &feed->backlog;
     feed->broken = feed->broken || dn_pipe_advance(feed->pipe);
-    for (size_t taken = 1; taken && feed->taken < backlog->size; feed->taken += taken)
-        taken = offer(feed,
-                      &(struct iovec){backlog->data + feed->taken, backlog->size - feed->taken}, 1);
-    if (feed->taken == backlog->size)
-        feed->taken = backlog->size = 0;
+    write_unsent(feed);
     if (has_unsent(feed))
         return;
     if (feed->busy)
@@ -108,7 +127,7 @@ static void hang_up(dn_feed *feed) {
 static void discard(dn_feed *feed) {
     hang_up(feed);
     dn_list_remove(&feed->place);
-    dn_buffer_free(&feed->backlog);
+    dn_buffer_free(&feed->kept);
     free(feed);
 }
 
@@ -233,7 +252,8 @@ void dn_feeds_close(dn_feeds *feeds) {
     feeds->listener = NULL;
     DN_EACH (entry, &feeds->all) {
         dn_feed *feed = DN_CONTAINER(entry, dn_feed, place);
-        announce(feed, DN_FRAME_FAREWELL, 0);
+        if (!has_unsent(feed))
+            announce(feed, DN_FRAME_FAREWELL, 0);
         discard(feed);
     }
     if (feeds->poller >= 0)
@@ -282,13 +302,19 @@ void dn_feeds_release(dn_feeds *feeds) {
     eventfd_write(feeds->waker, 1);
 }
 
-void dn_feed_send(dn_feed *feed, const dn_frame *frame, const void *const parts[DN_PARTS]) {
-    struct iovec pieces[1 + DN_PARTS] = {{(void *)frame, sizeof *frame}};
-    for (size_t i = 0; i < DN_PARTS; i++)
-        pieces[1 + i] = (struct iovec){(void *)parts[i], frame->parts[i].size};
+bool dn_feed_send(dn_feed *feed, dn_frame head, const void *const parts[DN_PARTS]) {
     pthread_mutex_lock(&feed->feeds->lock);
-    put(feed, pieces, DN_COUNT(pieces));
+    bool has_room = !has_unsent(feed);
+    if (has_room)
+        put(feed, head, parts);
     feed->busy = has_unsent(feed);
+    pthread_mutex_unlock(&feed->feeds->lock);
+    return has_room;
+}
+
+void dn_feed_give_back(dn_feed *feed) {
+    pthread_mutex_lock(&feed->feeds->lock);
+    keep(feed);
     pthread_mutex_unlock(&feed->feeds->lock);
 }
 

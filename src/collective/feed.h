@@ -26,9 +26,11 @@ dn_feed *dn_feeds_claim(dn_feeds *feeds, const char *address, uint64_t epoch);
 /* Ends all claims. */
 void dn_feeds_release(dn_feeds *feeds);
 
-/* Sends a frame, and copies what the socket does not take. The feed must be idle, which bounds that
- * to one frame. */
-void dn_feed_send(dn_feed *feed, const dn_frame *frame, const void *const parts[DN_PARTS]);
+/* Starts to send a frame, unless the last is still under way. The parts are borrowed until the feed
+ * is idle, or gives them back. */
+bool dn_feed_send(dn_feed *feed, dn_frame head, const void *const parts[DN_PARTS]);
+/* Copies what is unsent. A frame is always finished, so the connection outlasts an abort. */
+void dn_feed_give_back(dn_feed *feed);
 /* Whether the kernel has all that was sent. After a send on a broken connection it never does: the
  * hearer finds the break, and gives up the epoch. */
 bool dn_feed_is_idle(dn_feed *feed);

@@ -192,16 +192,16 @@ static danaus_status reach(dn_transport *transport, uint64_t members,
     return self->near->ops->reach(self->near, members, endurance);
 }
 
-/* The feed to a member, if it can take a frame now. */
-static dn_feed *idle_feed(tcp *self, size_t member) {
+/* NULL until the member has asked for this epoch. */
+static dn_feed *feed_to(tcp *self, size_t member) {
     dn_feed **feed = &self->claimed[member];
     if (!*feed)
         *feed = dn_feeds_claim(self->feeds, self->roster->addresses[member], self->roster->epoch);
-    return *feed && dn_feed_is_idle(*feed) ? *feed : NULL;
+    return *feed;
 }
 
 static void send_round(tcp *self, size_t member) {
-    dn_feed *feed = idle_feed(self, member);
+    dn_feed *feed = feed_to(self, member);
     if (!feed)
         return;
     const dn_layout *layout = self->layout;
@@ -215,8 +215,8 @@ static void send_round(tcp *self, size_t member) {
         frame.parts[part].size = layout->used[region];
         parts[part] = layout->lent[region] ? layout->lent[region] : own + frame.parts[part].offset;
     }
-    dn_feed_send(feed, &frame, parts);
-    self->unsent &= ~dn_member_bit(member);
+    if (dn_feed_send(feed, frame, parts))
+        self->unsent &= ~dn_member_bit(member);
 }
 
 /* Each member starts after itself, so that they do not all send to the same one at once. */
@@ -234,7 +234,7 @@ static bool round_is_through(void *context) {
     const dn_roster *roster = self->roster;
     send_rounds(self);
     DN_EACH_OF(member, self->missing & roster->far & ~self->unsent) {
-        if (self->taps[member]->intake.arrived && idle_feed(self, member))
+        if (self->taps[member]->intake.arrived && dn_feed_is_idle(self->claimed[member]))
             self->missing &= ~dn_member_bit(member);
     }
     self->missing &= roster->far | dn_shm_unposted(self->near, self->missing & roster->near);
@@ -261,6 +261,8 @@ static danaus_status exchange(dn_transport *transport, dn_layout *layout, const 
     DN_EACH_OF(member, far) {
         dn_intake *intake = &self->taps[member]->intake;
         inboxes[member] = intake->inbox;
+        if (status && self->claimed[member])
+            dn_feed_give_back(self->claimed[member]);
         layout->landed |= dn_intake_take_round(intake) ? dn_member_bit(member) : 0;
     }
     if (!status)
@@ -273,11 +275,14 @@ static size_t push(dn_transport *transport, size_t peer, const void *data, size_
     tcp *self = tcp_of(transport);
     if (!self->taps[peer])
         return self->near->ops->push(self->near, peer, data, size);
-    dn_feed *feed = idle_feed(self, peer);
+    dn_feed *feed = feed_to(self, peer);
     if (feed && !self->pushing[peer]) {
         dn_frame frame = {.epoch = self->roster->epoch, .kind = DN_FRAME_BYTES};
-        self->pushing[peer] = frame.parts[0].size = (uint32_t)DN_MIN(size, DN_STREAM_SIZE);
-        dn_feed_send(feed, &frame, (const void *[DN_PARTS]){data});
+        frame.parts[0].size = (uint32_t)DN_MIN(size, DN_STREAM_SIZE);
+        if (!dn_feed_send(feed, frame, (const void *[DN_PARTS]){data}))
+            return 0;
+        dn_feed_give_back(feed);
+        self->pushing[peer] = frame.parts[0].size;
     }
     if (!feed || !dn_feed_is_idle(feed))
         return 0;
