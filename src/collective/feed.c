@@ -13,6 +13,7 @@
 #include "base/thread.h"
 #include "link/list.h"
 #include "link/listener.h"
+#include "link/socket.h"
 #include "rma/pipe.h"
 
 /* A hearer may be slow to read. This only frees the sockets of hosts that have vanished. */
@@ -162,6 +163,9 @@ static void take_hearers(dn_feeds *feeds) {
     for (dn_stream *stream; (stream = dn_listener_take(feeds->listener));) {
         dn_feed *feed = dn_alloc(1, sizeof *feed);
         *feed = (dn_feed){.feeds = feeds, .stream = stream};
+        /* Pacing holds a connection to the share of the link that it last had, even once the others
+         * have finished. A round lasts as long as its slowest connection. */
+        dn_socket_stop_pacing(dn_stream_fd(stream));
         feed->pipe = dn_pipe_new(stream, true, feeds->poller, feed);
         dn_list_append(&feeds->all, &feed->place);
         if (watch(feeds, dn_stream_fd(stream), EPOLLIN | EPOLLOUT, feed))

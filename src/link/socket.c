@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <netinet/tcp.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -79,6 +80,15 @@ void dn_socket_limit_silence(int fd, uint64_t silence_ns) {
     set(fd, IPPROTO_TCP, TCP_KEEPIDLE, probe_seconds);
     set(fd, IPPROTO_TCP, TCP_KEEPINTVL, probe_seconds);
     set(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)DN_MIN(silence_ns / DN_MILLISECOND + 1, INT_MAX));
+}
+
+void dn_socket_stop_pacing(int fd) {
+    char name[16] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name - 1});
+    /* Reno is the only one that every user may choose. */
+    if (strstr(name, "bbr") &&
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "cubic", strlen("cubic")))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
 static void ask(int fd, bool peer, dn_address *address) {

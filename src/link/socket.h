@@ -13,6 +13,8 @@ int dn_socket_listen(int fd);
 int dn_socket_accept(int listener);
 
 void dn_socket_limit_silence(int fd, uint64_t silence_ns);
+/* Replaces BBR, if that is the kernel's default, by a congestion control that does not pace. */
+void dn_socket_stop_pacing(int fd);
 /* These leave the address alone if the socket has none. */
 void dn_socket_own_address(int fd, dn_address *address);
 void dn_socket_peer_address(int fd, dn_address *address);
