@@ -347,8 +347,12 @@ void dn_lighthouse_disconnect(dn_lighthouse *lighthouse, dn_caller *caller) {
 }
 
 void dn_lighthouse_lose_touch(dn_lighthouse *lighthouse, dn_caller *caller) {
-    if (caller->replica && caller->replica->phase != DN_CONNECTING) {
-        caller->replica->ranks[caller->rank].caller = NULL;
+    dn_replica *replica = caller->replica;
+    if (replica && replica->phase != DN_CONNECTING) {
+        replica->ranks[caller->rank].caller = NULL;
+        /* A long outage ends with a reset of the old connection, just before the new one comes. */
+        for (uint32_t rank = 0; replica->stalled && rank < lighthouse->ranks; rank++)
+            replica->ranks[rank].heard_ns = lighthouse->now_ns;
         caller->replica = NULL;
     }
     dn_lighthouse_disconnect(lighthouse, caller);

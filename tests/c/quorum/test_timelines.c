@@ -113,9 +113,9 @@ static unsigned fenced(const scene *s) {
     return seats;
 }
 
-static scene *open_scene_of(uint32_t replicas, uint32_t ranks, dn_entry entry) {
+static scene *open_scene_of(uint32_t replicas, uint32_t ranks, dn_entry entry, bool supervised) {
     scene *s = dn_alloc(1, sizeof *s);
-    s->options = (dn_lighthouse_options){.replicas = replicas,
+    s->options = (dn_lighthouse_options){.replicas = supervised ? replicas : 0,
                                          .total_steps = UINT64_MAX,
                                          .join_timeout_ns = DANAUS_FOREVER,
                                          .heartbeat_timeout_ns = 5 * DN_SECOND};
@@ -138,7 +138,7 @@ static scene *open_scene_of(uint32_t replicas, uint32_t ranks, dn_entry entry) {
 }
 
 static scene *open_scene(uint32_t replicas, uint32_t ranks) {
-    return open_scene_of(replicas, ranks, (dn_entry){0});
+    return open_scene_of(replicas, ranks, (dn_entry){0}, true);
 }
 
 static void close_scene(scene *s) {
@@ -270,13 +270,26 @@ static void cuts_that_mend_evict_nobody(void **state) {
 
 static void a_cut_never_costs_the_last_holder(void **state) {
     (void)state;
-    scene *s = open_scene_of(4, 1, (dn_entry){.init_sync = true});
+    scene *s = open_scene_of(4, 1, (dn_entry){.init_sync = true}, true);
     for (int attempt = 0; attempt < 2; attempt++) {
         fail_attempt(s, (uint64_t[MAX_SEATS]){2 | 4 | 8, 1, 1, 1});
         pass_seconds(s, 3);
     }
     assert_int_equal(fenced(s), 2 | 4 | 8);
     assert_int_equal(s->events[DN_EVENT_STATE_LOST], 0);
+    close_scene(s);
+}
+
+static void with_no_supervisor_a_holder_gets_time_to_dial_again_after_an_outage(void **state) {
+    (void)state;
+    scene *s = open_scene_of(1, 2, (dn_entry){0}, false);
+    s->seats[0].frozen = s->seats[1].frozen = true;
+    pass_seconds(s, 60);
+    dn_lighthouse_lose_touch(s->lighthouse, &s->seats[0].caller);
+    pass_seconds(s, 4);
+    assert_int_equal(s->events[DN_EVENT_STATE_LOST], 0);
+    pass_seconds(s, 2);
+    assert_int_equal(s->events[DN_EVENT_STATE_LOST], 1);
     close_scene(s);
 }
 
@@ -372,6 +385,7 @@ int main(void) {
         cmocka_unit_test(a_lasting_cut_leaves_the_most_that_reach_each_other),
         cmocka_unit_test(cuts_that_mend_evict_nobody),
         cmocka_unit_test(a_cut_never_costs_the_last_holder),
+        cmocka_unit_test(with_no_supervisor_a_holder_gets_time_to_dial_again_after_an_outage),
         cmocka_unit_test(a_lighthouse_with_an_old_state_file_is_not_followed),
         cmocka_unit_test(an_evicted_rank_cannot_follow_its_sibling_to_a_new_slot),
         cmocka_unit_test(a_member_of_another_version_is_told_so),

@@ -230,6 +230,7 @@ FLOATS = np.ones(8, "f4")
         (lambda g: Group().barrier(), "until it is configured"),
     ],
 )
+@pytest.mark.parametrize("next_host", ["one-host"], indirect=True)
 def test_bad_arguments_raise_at_once_and_spoil_nothing(make_groups, call, complaint):
     groups = make_groups(2)
     with pytest.raises(ValueError, match=complaint):
