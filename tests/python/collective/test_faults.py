@@ -293,6 +293,7 @@ def test_a_forked_child_cannot_disturb_the_group(make_groups):
     assert sum_of_ones(groups) == {2}
 
 
+@pytest.mark.parametrize("next_host", ["one-host", "mixed-in-the-clear"], indirect=True)
 def test_regrouping_leaks_nothing(make_groups, new_group):
     def held():
         threads = len(os.listdir("/proc/self/task"))
