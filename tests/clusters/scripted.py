@@ -15,20 +15,20 @@ class Cluster:
     def __init__(self, network, workers, folder):
         self.network = network
         self.home, *self.hosts = network.hosts
-        self._workers = workers
+        self.workers = workers
         self.folder = folder
 
     def start_workers(self, listen):
         """`listen` may refer to a field of `host`."""
         return [
-            self._workers.start(listen.format(host=host), within=host.command)
+            self.workers.start(listen.format(host=host), within=host.command)
             for host in self.hosts
         ]
 
     def start(self, program, **constants):
         (self.folder / "program.py").write_text(script_of(program, **constants))
         tests = Path(__file__).parent
-        env = os.environ | self._workers.env | {"PYTHONPATH": f"{tests}:{tests.parent / 'python'}"}
+        env = os.environ | self.workers.env | {"PYTHONPATH": f"{tests}:{tests.parent / 'python'}"}
         env["DANAUS_HOST_SPAWN_READY_TIMEOUT"] = f"{PATIENCE}s"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return self.home.start([sys.executable, "program.py"], cwd=self.folder, env=env, **pipes)

@@ -101,12 +101,17 @@ def test_both_ends_give_up_on_silence_and_the_worker_serves_again(cluster):
 
 def test_attach_reaches_a_worker_that_the_script_cannot_dial(cluster):
     def program(addresses):
+        danaus.actor.unhandled_fault_hook = lambda failure: None
         attach(addresses[0])
         hosts = attach_to_workers(workers=addresses)
         actors = hosts.spawn_procs().spawn("actors", Worker)
-        print(actors.run.call(socket.gethostname).get().values())
-        hosts.shutdown().get()
+        print(actors.run.call(socket.gethostname).get().values(), flush=True)
+        assert addresses[1] in hosts.slice(hosts=1).lost.get()
 
     cluster.network.partition([cluster.home], cluster.hosts[1:])
-    script = cluster.start(program, addresses=cluster.start_workers("tcp://0.0.0.0:0"))
-    assert finish(script) == "['h1', 'h2']\n"
+    addresses = cluster.start_workers("tcp://0.0.0.0:0")
+    script = cluster.start(program, addresses=addresses)
+    assert script.stdout.readline() == "['h1', 'h2']\n"
+    relay = cluster.workers.processes[addresses[0]]
+    relay.kill()
+    finish(script)

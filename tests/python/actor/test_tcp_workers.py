@@ -344,8 +344,7 @@ def test_attachments_that_are_dropped_leave_nothing(start_worker, tmp_path):
 
 
 def test_attach_reaches_one_worker_through_another(start_worker, closed_port, tmp_path):
-    def program(first, second, missing, pid):
-        danaus.actor.unhandled_fault_hook = lambda failure: None
+    def program(first, second, missing):
         attach(first.replace("127.0.0.1", "localhost"))
         hosts = attach_to_workers(workers=[first, second])
         actors = hosts.spawn_procs().spawn("actors", Worker)
@@ -355,14 +354,11 @@ def test_attach_reaches_one_worker_through_another(start_worker, closed_port, tm
         with danaus.configured(mesh_attach_config_timeout="100ms"):
             error = attach_to_workers(workers=[missing]).initialized.exception()
         assert f"{missing} cannot be reached: by way of" in str(error), error
-        os.kill(pid, signal.SIGKILL)
-        assert second in hosts.slice(hosts=1).lost.get()
 
     first, second = start_worker(), start_worker()
     missing = f"tcp://127.0.0.1:{closed_port.getsockname()[1]}"
     addresses = {"first": first.address, "second": second.address, "missing": missing}
-    run_program(program, tmp_path, pid=first.pid, **addresses)
-    assert second.poll() is None
+    run_program(program, tmp_path, **addresses)
 
 
 def test_ps_and_the_debugger_reach_procs_on_a_worker(start_worker, tmp_path):
