@@ -284,9 +284,13 @@ uint64_t procs_keep_vigil(void) {
         return next_vigil_ns;
     next_vigil_ns = DANAUS_FOREVER;
     proc *each;
-    for (size_t cursor = 0; (each = dn_map_next(&procs, &cursor));)
-        if (each->process.pid && !each->verdict && (each->verdict = judge(each)))
+    for (size_t cursor = 0; (each = dn_map_next(&procs, &cursor));) {
+        if (!each->process.pid || each->verdict)
+            continue;
+        each->verdict = judge(each);
+        if (each->verdict)
             child_kill(&each->process);
+    }
     return next_vigil_ns;
 }
 
