@@ -21,8 +21,7 @@ class Cluster:
     def start_workers(self, listen):
         """`listen` may refer to a field of `host`."""
         return [
-            self.workers.start(listen.format(host=host), within=host.command)
-            for host in self.hosts
+            self.workers.start(listen.format(host=host), within=host.command) for host in self.hosts
         ]
 
     def start(self, program, **constants):
