@@ -162,7 +162,8 @@ void dn_dispatch_put_off(danaus_node *node, dn_message *message) {
         dn_peer_link_lost(node, from);
     else if (message->frame.type == DN_FRAME_PROC_ENDED)
         on_proc_ended(node, from, &message->public.cause);
-    else
+    else if (message->frame.tag != DN_NOTICE_ACCOUNT ||
+             !dn_far_hold_account(node, message->frame.port, &message->public.cause))
         hear_notice(node, message);
     dn_message_drop(message);
 }

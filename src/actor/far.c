@@ -111,9 +111,33 @@ void dn_far_accept(danaus_node *node, dn_message *message) {
 
 /* ---- Ends ---- */
 
+bool dn_far_hold_account(danaus_node *node, uint64_t id, const danaus_cause *account) {
+    dn_peer *peer = dn_map_get(&node->peers, id);
+    if (!peer && id != node->id && dn_far_carrier(node, id))
+        (void)dn_peer_reach(node, id, &peer);
+    if (!peer || !peer->via || peer->lost)
+        return false;
+    if (!peer->account)
+        peer->account = dn_cause_copy(account);
+    dn_far_watch(node, peer->via, id);
+    return true;
+}
+
+static void release_account(danaus_node *node, uint64_t id) {
+    dn_peer *peer = dn_map_get(&node->peers, id);
+    danaus_cause *account = peer ? peer->account : NULL;
+    if (!account)
+        return;
+    peer->account = NULL;
+    dn_supervision_notice(&node->supervisor, node->id,
+                          &(dn_notice){DN_NOTICE_ACCOUNT, id, *account}, dn_now_ns());
+    free(account);
+}
+
 static void bury(danaus_node *node, uint64_t id, const danaus_cause *cause) {
     dn_supervisor *supervisor = &node->supervisor;
     dn_calls_cut_off(node, id, cause);
+    release_account(node, id);
     /* A worker ends the procs of a client that it has lost. */
     if (dn_supervision_keeps(supervisor, id))
         dn_supervision_proc_ended(
@@ -143,10 +167,12 @@ static void end_many(danaus_node *node, const dn_message *news) {
 static void end_one(danaus_node *node, const dn_message *news) {
     uint64_t id = news->frame.port;
     const dn_peer *peer = dn_map_get(&node->peers, id);
-    if (news->frame.tag == DN_FAR_ACCOUNT && dn_supervision_keeps(&node->supervisor, id))
+    if (news->frame.tag == DN_FAR_ACCOUNT && dn_supervision_keeps(&node->supervisor, id)) {
         dn_supervision_proc_ended(&node->supervisor, id, &news->public.cause, dn_now_ns());
-    else if (peer && peer->via)
+    } else if (peer && peer->via) {
+        release_account(node, id);
         dn_peer_link_lost(node, id);
+    }
 }
 
 void dn_far_dispatch_put_off(danaus_node *node, dn_message *message) {

@@ -204,6 +204,8 @@ static void hear_farewell(dn_gateway *gateway, const dn_cargo *cargo) {
 static void on_delivered(void *context, const dn_parcel *parcel) {
     dn_gateway *gateway = context;
     dn_cargo *cargo = parcel->cargo;
+    if (cargo->label.sender == gateway->node->id)
+        return;
     /* The sender must be lost with that host, even if nothing is ever sent to it. */
     dn_directory_bind(gateway->board, dn_site_of(cargo->label.sender), parcel->bill.from);
     cargo->shared |= parcel->bill.stop_count > 1;

@@ -40,7 +40,8 @@ typedef struct dn_peer {
     bool lost;
     bool far;     /* we send through `via`, and not on the link */
     uint64_t via; /* a gateway that carries our packets or the peer's, and will tell of its end */
-    dn_message *label; /* of its next packet */
+    danaus_cause *account; /* of its end, from another, until its last packets are in */
+    dn_message *label;     /* of its next packet */
     dn_map flows;
     dn_list links; /* two, when both ends connected at once */
     dn_queue held; /* bounces that wait for the peer's account */
@@ -187,6 +188,9 @@ void dn_far_send(danaus_node *node, uint64_t carrier, const dn_packet *packet, c
                  size_t count);
 /* Asks to be told of that node's end. */
 void dn_far_watch(danaus_node *node, uint64_t carrier, uint64_t id);
+/* Keeps another node's account of a far one until that one's own gateway has told of its end. The
+ * two come by different ways. Returns false if there is nothing to wait for. */
+bool dn_far_hold_account(danaus_node *node, uint64_t id, const danaus_cause *account);
 /* As dn_message_arrived. */
 dn_message *dn_far_read(danaus_node *node, uint64_t carrier, uint64_t sender,
                         const dn_arrival *arrival);

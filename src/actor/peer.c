@@ -260,6 +260,7 @@ void dn_peer_forget(danaus_node *node, uint64_t id, const danaus_cause *cause) {
         dn_map_remove(&port->senders, id);
         port->last_sender = 0;
     }
+    free(peer->account);
     free(peer);
 }
 
@@ -278,6 +279,7 @@ void dn_peers_free(danaus_node *node) {
     for (size_t cursor = 0; (peer = dn_map_next(&node->peers, &cursor));) {
         free_flows(peer);
         dn_queue_drop(&peer->held);
+        free(peer->account);
         free(peer->label);
         free(peer);
     }

@@ -171,8 +171,10 @@ static uint64_t dial_time(const dn_line *line) {
 void dn_line_tick(dn_switchboard *board, dn_line *line, uint64_t now_ns) {
     uint64_t silence_ns = dn_later_ns(line->session.heard_ns, line->timeout_ns);
     if (line->doom_ns <= now_ns) {
-        char *what = dn_format("is gone (%s)", line->trouble);
-        dn_line_lose(board, line, true, what);
+        /* One that we never met may live, behind a firewall. */
+        bool met = line->session.peer_epoch;
+        char *what = dn_format("%s (%s)", met ? "is gone" : "refuses this host", line->trouble);
+        dn_line_lose(board, line, met, what);
         free(what);
         return;
     }

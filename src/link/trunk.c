@@ -1,6 +1,7 @@
 /* Records over one stream. Nothing here keeps the node's lock for long: past a budget, the rest
  * waits for the loop's next turn. */
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -117,6 +118,8 @@ dn_trunk *dn_trunk_open(dn_switchboard *board, dn_stream *stream, uint64_t deadl
                         .ready = dn_stream_ready(stream),
                         .deadline_ns = deadline_ns};
     trunk->dialled = !trunk->ready;
+    /* Nothing can overtake what the kernel has taken, so it gets little ahead of time. */
+    setsockopt(trunk->watch.fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){WRITE_BUDGET}, sizeof(int));
     dn_encoder_init(&trunk->encoder);
     dn_list_init(&trunk->unwritten);
     dn_list_init(&trunk->unread);

@@ -147,6 +147,17 @@ size_t break_connections(danaus_node *gateway) {
     return count;
 }
 
+void hold_back(danaus_node *gateway, uint64_t other, bool held) {
+    dn_lock(gateway);
+    dn_line *line = dn_line_find(dn_board_of(gateway), other);
+    dn_watch *socket = &DN_CONTAINER(line->trunks.next, dn_trunk, entry)->watch;
+    if (held)
+        dn_loop_remove(&gateway->loop, socket);
+    else
+        DN_ASSERT(dn_loop_add(&gateway->loop, socket) == DANAUS_OK);
+    dn_unlock(gateway);
+}
+
 void crash(danaus_node *gateway) {
     dn_lock(gateway);
     break_all(gateway);

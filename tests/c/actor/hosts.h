@@ -43,6 +43,8 @@ void shorten_timeout(danaus_node *gateway, uint64_t other, uint64_t timeout_ns);
 danaus_call *watch(danaus_node *node, uint64_t target);
 /* Breaks each connection that the gateway has, and returns how many that was. */
 size_t break_connections(danaus_node *gateway);
+/* Leaves unread what the gateway gets from that one, or reads it again. */
+void hold_back(danaus_node *gateway, uint64_t other, bool held);
 /* Ends a gateway as SIGKILL would, with no goodbye. */
 void crash(danaus_node *gateway);
 

@@ -180,6 +180,28 @@ static void a_death_comes_after_the_last_message_and_with_its_account(void **sta
     expect_failure(unanswered, DANAUS_CAUSE_DIED, killed.text);
 }
 
+static void an_account_from_a_third_host_does_not_overtake_the_last_message(void **state) {
+    (void)state;
+    host first = open_host(), second = open_host();
+    attach(nodes[0], &first);
+    attach(nodes[0], &second);
+    danaus_node *keeper = far_proc(&second);
+    uint64_t id = danaus_proc_id(keeper, first.alias);
+    assert_ok(danaus_proc_adopt(danaus_node_root(keeper), id, 2, 0));
+    danaus_node *victim = claim_proc(&first, id);
+    round_trip(keeper, victim);
+    round_trip(victim, near_proc(nodes[0]));
+    hold_back(nodes[0], first.id, true);
+    send_tag(victim, root_of(nodes[0]), 1);
+    danaus_node_close(victim, PATIENCE_NS);
+    danaus_proc_ended(first.node, id, &killed);
+    expect_cause(danaus_node_root(keeper), DANAUS_FAILURE, killed.text);
+    round_trip(keeper, nodes[0]);
+    hold_back(nodes[0], first.id, false);
+    expect_tag(roots[0], 1);
+    expect_failure(call_tag(0, roots[0], root_of(victim), 2), DANAUS_CAUSE_DIED, killed.text);
+}
+
 static void a_host_that_dies_is_known_to_be_dead(void **state) {
     (void)state;
     host worker = open_host();
@@ -275,6 +297,7 @@ int main(void) {
         NETWORK_TEST(the_procs_of_an_abandoned_host_die),
         NETWORK_TEST(a_proc_that_nobody_claims_dies),
         NETWORK_TEST(a_death_comes_after_the_last_message_and_with_its_account),
+        NETWORK_TEST(an_account_from_a_third_host_does_not_overtake_the_last_message),
         NETWORK_TEST(a_host_that_dies_is_known_to_be_dead),
         NETWORK_TEST(a_client_that_closes_is_heard_out_first),
         NETWORK_TEST(a_silent_host_is_given_up_and_can_be_found_again),
