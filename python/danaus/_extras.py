@@ -6,6 +6,7 @@ from danaus.errors import UsageError
 
 _MODULES = {
     "dashboard": ("aiohttp", "prometheus_client"),
+    "parquet": ("pyarrow",),
     "tensorboard": ("tensorboard",),
     "train": ("numpy", "safetensors", "tokenizers", "torch", "transformers"),
 }

@@ -18,9 +18,14 @@ def enter() -> None:
             signal.siginterrupt(number, False)
 
 
+def is_sheltered_from(number: int) -> bool:
+    """False once the program has set a handler of its own."""
+    return signal.getsignal(number) is _ignore
+
+
 def _leave() -> None:
     for number in NOTICES:
-        if signal.getsignal(number) is _ignore:
+        if is_sheltered_from(number):
             signal.signal(number, signal.SIG_DFL)
 
 

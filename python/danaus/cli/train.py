@@ -37,17 +37,29 @@ def command(
         _option("N", "Processes a host of a replica, for FSDP2.", Settings.procs),
     ] = None,
     steps: Annotated[int | None, _option("N", "Optimizer steps to commit.", Settings.steps)] = None,
-    model: Annotated[str | None, _option("M", f"{', '.join(PRESETS)}.", Settings.model)] = None,
+    model: Annotated[
+        str | None,
+        _option("M", f"{', '.join(PRESETS)}, or a Hugging Face name or folder.", Settings.model),
+    ] = None,
     data: Annotated[
         list[str] | None,
-        _option("PATH", "Text or JSON Lines, plain or gzip, or a folder. Repeatable.", "built in"),
+        _option("PATH", "Text, JSON, Parquet or a folder. Repeatable.", "built in"),
     ] = None,
     text_field: Annotated[
-        str | None, _option("NAME", "The text's field in JSON Lines.", Settings.text_field)
+        str | None, _option("NAME", "The text's field in JSON or Parquet.", Settings.text_field)
     ] = None,
     batch_size: Annotated[int | None, _option("N", "Sequences a microbatch.", "by model")] = None,
     seq_len: Annotated[int | None, _option("N", "Tokens a sequence.", "by model")] = None,
     lr: Annotated[float | None, _option("X", "AdamW's peak rate.", "by model")] = None,
+    accumulate: Annotated[
+        int | None, _option("N", "Microbatches a replica and step.", Settings.accumulate)
+    ] = None,
+    clip: Annotated[
+        float | None, _option("X", "The gradient's largest norm; 0 for any.", Settings.clip)
+    ] = None,
+    eval_every: Annotated[
+        int | None, _option("N", "Steps between losses on held-out data.", "at the end")
+    ] = None,
     seed: Annotated[
         int | None, _option("N", "For weights, data and faults.", Settings.seed)
     ] = None,
@@ -125,12 +137,24 @@ def _given(context: typer.Context) -> dict[str, Any]:
     }
     for name in given.keys() & _DURATIONS:
         given[name] = seconds(name, given[name])
+    if given.get("model", Settings.model) not in PRESETS:
+        given["model"] = _model(given["model"])
     if "data" in given:
         given["data"] = tuple(_path("data", path) for path in given["data"])
     if "fault" in given:
         kinds = (kind.strip() for kinds in given["fault"] for kind in kinds.split(","))
         given["fault"] = tuple(dict.fromkeys(kind for kind in kinds if kind != "none"))
     return given | _hosts.given(context.params)
+
+
+def _model(text: str) -> str:
+    """A folder's whole path, or else a name."""
+    path = _path("model", text)
+    if os.path.isdir(path):
+        return path
+    if text.startswith(("/", ".", "~")):
+        raise UsageError(f"--model {text}: there is no such folder")
+    return text
 
 
 def _path(field: str, text: str) -> str:

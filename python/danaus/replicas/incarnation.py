@@ -100,6 +100,9 @@ class Incarnation:
         """Signals every rank, and has `wait_for_ranks` give each the time to act on it."""
         self._signalled |= bool(self.pids) and not self._verdict.done()
         self.send_signal(number)
+        if self.seat.preemptible:
+            with contextlib.suppress(SupervisionError):
+                self._attendants.end_if_sheltered.call(number)
 
     async def wait_for_ranks(self) -> None:
         """After a signal, one rank may be saving while another has already failed."""

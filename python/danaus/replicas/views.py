@@ -48,6 +48,8 @@ def sentence(event: Event) -> str | None:
         case {"event": "heal", "replica": replica, "donors": donors, "step": step}:
             size = f"{event['bytes'] / 1e6:.1f} MB in {event['seconds']:.2f} s"
             return f"replica {replica} healed at step {step} from {_listed(donors)}: {size}"
+        case {"event": "eval", "step": step, "eval_loss": float(loss)}:
+            return f"loss on held-out data at step {step}: {loss:.4f}"
         case {"event": "checkpoint", "step": step, "path": path}:
             return f"saved step {step} to {path}"
         case {"event": "checkpoint_failed", "step": step, "cause": cause}:

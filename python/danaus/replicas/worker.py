@@ -11,6 +11,7 @@ from typing import Any
 
 from danaus import _link, _notices
 from danaus.actor import Actor, Port, current_rank, endpoint
+from danaus.actor._shelter import is_sheltered_from
 from danaus.errors import FencedError
 from danaus.replicas import faults
 from danaus.replicas.job import Event, Failure, Report, Work
@@ -108,6 +109,12 @@ class Attendant(Actor):
     @endpoint
     def arm(self, kind: str) -> None:
         faults.arm(kind)
+
+    @endpoint
+    def end_if_sheltered(self, number: int) -> None:
+        """Below a worker, SIGTERM does nothing to a script that has no handler for it."""
+        if is_sheltered_from(number):
+            os._exit(128 + number)
 
     @endpoint
     def ask_to_leave(self) -> None:

@@ -1,44 +1,97 @@
-"""Turns the user's files, or the built-in text, into one file of tokens: UTF-8 bytes."""
+"""Turns the user's files, or the built-in text, into one file of tokens."""
 
-import codecs
-import gzip
 import hashlib
-import io
-import json
 import os
+import re
+import sys
 import sysconfig
-import zlib
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
 
 from danaus.errors import UsageError
+from danaus.train import documents
+from danaus.train.documents import Pieces
 
-MAX_JSON_LINE = 64 << 20
-_CHUNK = 1 << 20
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    b"": "utf-8-sig",
-}
-_NOT_OFFERED = {".parquet": "Parquet is", ".json": "JSON other than JSON Lines (.jsonl) is"}
+Encode = Callable[[Pieces], Iterator[bytes]]
+
+_READ_BYTES = 64 << 10
+_PASSAGE, _BATCH = 16 << 10, 512 << 10
+# Tokenizers begin a token at the space before a word, so a cut there changes nothing.
+_LAST_GAP = re.compile(r".*\S(?= \w)", re.DOTALL)
 
 
-def write_tokens(paths: Iterable[str], text_field: str, target: Path, skip: Path) -> str:
+def as_bytes(pieces: Pieces) -> Iterator[bytes]:
+    """The built-in models' tokens: the text in UTF-8."""
+    return (piece.encode(errors="replace") for piece in pieces if piece)
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """A pretrained model's tokens, with `end` after each document."""
+
+    tokenizer: Any
+    """A `tokenizers.Tokenizer`."""
+    end: int | None
+    token_bytes: int
+
+    def __call__(self, pieces: Pieces) -> Iterator[bytes]:
+        batch: list[tuple[str, bool]] = []
+        size = 0
+        for passage in _passages(pieces):
+            batch.append(passage)
+            if (size := size + len(passage[0])) >= _BATCH:
+                yield self._encode(batch)
+                batch, size = [], 0
+        yield self._encode(batch)
+
+    def _encode(self, batch: list[tuple[str, bool]]) -> bytes:
+        # JSON may hold half of a surrogate pair.
+        texts = [text.encode(errors="replace").decode() for text, _ in batch]
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        tokens = array("H" if self.token_bytes == 2 else "I")
+        for encoding, (_, ends) in zip(encodings, batch, strict=True):
+            tokens.extend(encoding.ids)
+            if ends and self.end is not None:
+                tokens.append(self.end)
+        return tokens.tobytes()
+
+
+def _passages(pieces: Pieces) -> Iterator[tuple[str, bool]]:
+    """Short texts, and whether each ends a document."""
+    text = ""
+    for piece in pieces:
+        if piece is None:
+            yield text, True
+            text = ""
+            continue
+        text, start = text + piece, 0
+        while len(text) - start > _PASSAGE:
+            gap = _LAST_GAP.match(text, start, start + _PASSAGE)
+            stop = gap.end() if gap else start + _PASSAGE
+            yield text[start:stop], False
+            start = stop
+        text = text[start:]
+
+
+def write_tokens(
+    paths: Iterable[str], text_field: str, target: Path, skip: Path, encode: Encode = as_bytes
+) -> str:
     """Writes the tokens of `paths`, or of the built-in text if there are none, in flat memory.
 
     Folders are read without `skip`, the run's own directory. Returns the tokens' SHA-256.
     """
-    files = [file for path in paths for file in _files(Path(path), skip)]
-    pieces = (
-        (piece for file in files for piece in _read(file, text_field)) if files else _built_in()
-    )
+    files = [file for path in paths for file in documents.files_of(Path(path), skip)]
     digest = hashlib.sha256()
-    with target.open("wb") as sink:
-        for piece in pieces:
-            tokens = piece.encode(errors="replace")
+    shown = bool(files and sys.stderr and sys.stderr.isatty())
+    bar = Progress(console=Console(stderr=True), transient=True, disable=not shown)
+    with target.open("wb") as sink, bar:
+        for tokens in encode(_read(files, text_field, bar) if files else _built_in()):
             digest.update(tokens)
             sink.write(tokens)
         sink.flush()
@@ -46,95 +99,28 @@ def write_tokens(paths: Iterable[str], text_field: str, target: Path, skip: Path
     return digest.hexdigest()
 
 
-def _built_in() -> Iterator[str]:
+def _read(files: list[Path], field: str, bar: Progress) -> Pieces:
+    sizes = [path.stat().st_size if os.path.isfile(path) else 0 for path in files]
+    task, done = bar.add_task("Tokenizing", total=sum(sizes) or None), 0
+    for path, size in zip(files, sizes, strict=True):
+        try:
+            file = open(path, "rb", buffering=_READ_BYTES)  # noqa: SIM115
+        except OSError as error:
+            raise UsageError(f"--data {path}: {error.strerror}") from None
+        with file:
+            unshown = 0
+            for piece in documents.read(path, file, field):
+                yield piece
+                if size and (unshown := unshown + len(piece or "")) > _BATCH:
+                    bar.update(task, completed=done + os.lseek(file.fileno(), 0, os.SEEK_CUR))
+                    unshown = 0
+        bar.update(task, completed=(done := done + size))
+
+
+def _built_in() -> Pieces:
     from pydoc_data.topics import topics
 
-    yield from topics.values()
+    for topic in topics.values():
+        yield from (topic, None)
     for source in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-        yield source.read_text(encoding="utf-8", errors="replace")
-
-
-def _files(path: Path, skip: Path) -> list[Path]:
-    def unreadable(error: OSError) -> None:
-        raise UsageError(f"--data {error.filename}: {error.strerror}")
-
-    if not os.path.isdir(path):
-        return [path]
-    found: list[Path] = []
-    seen = {skip.resolve()}
-    for folder, folders, names in os.walk(path, onerror=unreadable, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        found += filter(Path.is_file, files)
-    if not found:
-        raise UsageError(f"--data {path}: the folder has no files")
-    return found
-
-
-def _read(path: Path, text_field: str) -> Iterator[str]:
-    """The file's text in pieces, with plain newlines and one at the end."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    try:
-        with path.open("rb") as file:
-            if suffix in _NOT_OFFERED:
-                raise UsageError(f"--data {path}: {_NOT_OFFERED[suffix]} not offered yet")
-            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            start = source.peek(4)
-            encoding = next(name for mark, name in _ENCODINGS.items() if start.startswith(mark))
-            text = io.TextIOWrapper(source, encoding, errors="surrogateescape")
-            if suffix in (".jsonl", ".ndjson"):
-                yield from _json_lines(path, text, text_field)
-            else:
-                yield from _plain(path, text)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise UsageError(f"--data {path}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _plain(path: Path, text: io.TextIOBase) -> Iterator[str]:
-    line, last = 1, "\n"
-    while piece := text.read(_CHUNK):
-        _check_text(path, line, piece)
-        line, last = line + piece.count("\n"), piece[-1]
-        yield piece
-    if last != "\n":
-        yield "\n"
-
-
-def _json_lines(path: Path, text: io.TextIOBase, field: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_JSON_LINE + 1), ""), 1):
-        where = f"--data {path}, line {number}"
-        if len(line) > MAX_JSON_LINE:
-            raise UsageError(f"{where}: longer than {MAX_JSON_LINE:,} characters")
-        if line.isspace():
-            continue
-        _check_text(path, number, line)
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{where}: not JSON: {getattr(error, 'msg', error)}") from None
-        if not isinstance(record, dict):
-            raise UsageError(f"{where}: not a JSON object")
-        if field not in record:
-            raise UsageError(f"{where}: no --text-field {field!r}; it has {list(record)[:20]}")
-        if not isinstance(value := record[field], str):
-            raise UsageError(f"{where}: {field!r} is not a string")
-        if value:
-            yield value.replace("\r\n", "\n").removesuffix("\n") + "\n"
-
-
-def _check_text(path: Path, line: int, piece: str) -> None:
-    if (at := piece.find("\0")) >= 0:
-        cause = "a NUL byte: the file is binary, or UTF-16 with no byte-order mark"
-    else:
-        try:
-            piece.encode()
-            return
-        except UnicodeEncodeError as error:
-            at = error.start
-            cause = f"byte 0x{ord(piece[at]) & 0xFF:02x} is not UTF-8"
-    line += piece.count("\n", 0, at)
-    raise UsageError(f"--data {path}, line {line}: {cause}; save it as UTF-8 text")
+        yield from (source.read_text(encoding="utf-8", errors="replace"), None)

@@ -17,10 +17,12 @@ class Data:
     Each sequence has `seq_len + 1` tokens: the inputs, and the last input's label.
     """
 
-    def __init__(self, path: Path, batch_size: int, seq_len: int, seed: int) -> None:
+    def __init__(
+        self, path: Path, batch_size: int, seq_len: int, seed: int, token_bytes: int = 1
+    ) -> None:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._tokens = numpy.frombuffer(mapped, numpy.uint8)
+        self._tokens = numpy.frombuffer(mapped, f"u{token_bytes}")
         self._batch_size, self._seq_len, self._seed = batch_size, seq_len, seed
         sequences = (len(self._tokens) - 1) // seq_len
         self._held_out = max(1, min(_MOST_HELD_OUT, sequences // 20))

@@ -6,58 +6,82 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaForCausalLM
+from transformers import PreTrainedModel
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.logging import disable_progress_bar
 
+from danaus._text import printable
 from danaus.train import files, model
 from danaus.train.checkpoints import SaveError
+from danaus.train.presets import Preset
+from danaus.train.ranks import Ranks
 
 _BYTES = 256
-_SAMPLE_TOKENS = 240
+_SAMPLE_BYTES, _SAMPLE_TOKENS = 240, 64
 _PROMPT_TOKENS = 16
 _TEMPERATURE = 0.7
 
 
 @torch.no_grad()
-def evaluate(llama: LlamaForCausalLM, held_out: torch.Tensor, batch_size: int) -> float:
-    batches = held_out.split(batch_size)
-    return sum(model.loss(llama, batch).item() * len(batch) for batch in batches) / len(held_out)
+def evaluate(
+    network: PreTrainedModel, held_out: torch.Tensor, batch_size: int, ranks: Ranks
+) -> float:
+    """The mean loss, with no dropout. All ranks must call it."""
+    total = torch.zeros((), dtype=torch.float64, device=ranks.device)
+    network.eval()
+    for batch in held_out.split(batch_size):
+        own = batch[ranks.rank :: ranks.count]
+        # A rank with no share still takes part in the others' collectives.
+        total += model.loss(network, own if len(own) else batch[:1]).double() * len(own)
+    network.train()
+    if ranks.mesh is not None:
+        network.reshard()
+    ranks.add_up(total)
+    return total.item() / len(held_out)
 
 
 @torch.no_grad()
-def sample(llama: LlamaForCausalLM, prompt: torch.Tensor, seed: int) -> str:
+def sample(
+    network: PreTrainedModel, prompt: torch.Tensor, preset: Preset, seq_len: int, seed: int
+) -> str:
     """The start of `prompt`, and the model's continuation of it."""
     torch.manual_seed(seed)
+    network.eval()
+    wanted = _SAMPLE_TOKENS if preset.copy else _SAMPLE_BYTES
+    unused = [] if preset.copy else list(range(_BYTES, preset.vocabulary))
     # The model has seen no longer sequence, so it writes half of one at a time.
-    half = max(llama.config.max_position_embeddings // 2, 1)
+    half = max(seq_len // 2, 1)
     tokens = prompt[:_PROMPT_TOKENS].tolist()
-    while len(tokens) < _SAMPLE_TOKENS:
-        context = torch.tensor([tokens[-half:]], device=llama.device)
-        longer = llama.generate(
+    while len(tokens) < wanted:
+        context = torch.tensor([tokens[-half:]], device=network.device)
+        longer = network.generate(
             context,
             attention_mask=torch.ones_like(context),
-            max_new_tokens=min(half, _SAMPLE_TOKENS - len(tokens)),
+            max_new_tokens=min(half, wanted - len(tokens)),
             do_sample=True,
             temperature=_TEMPERATURE,
             remove_invalid_values=True,
-            suppress_tokens=list(range(_BYTES, llama.config.vocab_size)) or None,
+            suppress_tokens=unused or None,
         )
         tokens += longer[0, context.shape[1] :].tolist()
-    text = bytes(tokens).decode(errors="replace")
-    # It is printed, so it must hold no terminal escapes.
-    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+    if preset.copy is None:
+        return printable(bytes(tokens).decode(errors="replace"))
+    tokenizer = Tokenizer.from_file(str(preset.copy / model.TOKENIZER / "tokenizer.json"))
+    return printable(tokenizer.decode(tokens))
 
 
-def write(llama: LlamaForCausalLM, path: Path) -> None:
+def write(network: PreTrainedModel, preset: Preset, path: Path) -> None:
     """Puts the model and its tokenizer at `path`, whole. Raises SaveError."""
     disable_progress_bar()
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
-        llama.save_pretrained(partial)
-        _write_tokenizer(partial)
+        network.save_pretrained(partial)
+        if preset.copy:
+            shutil.copytree(preset.copy / model.TOKENIZER, partial, dirs_exist_ok=True)
+        else:
+            _write_tokenizer(partial)
         files.flush_folder(partial)
         files.remove_folder(path)
         partial.rename(path)

@@ -1,23 +1,66 @@
-"""transformers' Llama: building it, sharding it, and giving it its first weights."""
+"""A transformers model: building it, sharding it, and giving it its first weights."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+)
 
 from danaus.train import device, linear
 from danaus.train.presets import Preset
 from danaus.train.ranks import Ranks, shard, whole
 
+# In the copy of a pretrained model.
+TENSORS, TOKENIZER = "tensors.safetensors", "tokenizer"
+
 _INITIAL_DEVIATION = 0.02
 
 
-def build(preset: Preset, seq_len: int, ranks: Ranks) -> LlamaForCausalLM:
+def build(preset: Preset, seq_len: int, ranks: Ranks) -> PreTrainedModel:
     """A model whose weights are allocated but unset: they may come from a peer or a checkpoint."""
+    with torch.device("meta"):
+        model = _pretrained(preset.copy) if preset.copy else _llama(preset, seq_len)
+    first_names: dict[torch.Tensor, str] = {}
+    named = list(model.named_parameters(remove_duplicate=False))
+    ties = {name: first for name, p in named if (first := first_names.setdefault(p, name)) != name}
+    precision = device.precision(ranks.device)
+    if ranks.device == device.CPU and precision == torch.float32 and linear.pays():
+        linear.use_onednn(model)
+    for layer in layers_of(model) if preset.recomputes else []:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    # Sharding comes before any memory, so that no rank ever holds the whole model.
+    if ranks.mesh is not None:
+        policy = MixedPrecisionPolicy()
+        if precision != torch.float32:
+            policy = MixedPrecisionPolicy(param_dtype=precision, reduce_dtype=torch.float32)
+        for module in (*layers_of(model), model):
+            fully_shard(module, mesh=ranks.mesh, mp_policy=policy)
+    model.to_empty(device=ranks.device)
+    for name, first in ties.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+    # Buffers are computed, not learnt.
+    if preset.copy:
+        _fill(dict(model.named_buffers()), preset.copy, Ranks())
+    else:
+        model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(ranks.device)
+    return model
+
+
+def _llama(preset: Preset, seq_len: int) -> PreTrainedModel:
     config = LlamaConfig(
         hidden_size=preset.width,
         num_hidden_layers=preset.layers,
@@ -30,26 +73,31 @@ def build(preset: Preset, seq_len: int, ranks: Ranks) -> LlamaForCausalLM:
         bos_token_id=None,
         eos_token_id=None,
     )
-    with torch.device("meta"):
-        model = LlamaForCausalLM(config)
-    precision = device.precision(ranks.device)
-    if ranks.device == device.CPU and precision == torch.float32 and linear.pays():
-        linear.use_onednn(model)
-    for layer in model.model.layers if preset.recomputes else []:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    # Sharding comes before any memory, so that no rank ever holds the whole model.
-    if ranks.mesh is not None:
-        policy = MixedPrecisionPolicy()
-        if precision != torch.float32:
-            policy = MixedPrecisionPolicy(param_dtype=precision, reduce_dtype=torch.float32)
-        for module in (*model.model.layers, model):
-            fully_shard(module, mesh=ranks.mesh, mp_policy=policy)
-    model.to_empty(device=ranks.device)
-    if preset.tied:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    # Its buffers are computed, not learnt.
-    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(ranks.device)
+    return LlamaForCausalLM(config)
+
+
+def _pretrained(copy: Path) -> PreTrainedModel:
+    config = AutoConfig.from_pretrained(copy, trust_remote_code=False)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    model.generation_config = GenerationConfig.from_pretrained(copy)
     return model
+
+
+def layers_of(model: torch.nn.Module) -> torch.nn.ModuleList:
+    """The stack of blocks: the list of modules with the most weights."""
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()))
+
+
+def load_pretrained(model: torch.nn.Module, copy: Path, ranks: Ranks) -> None:
+    _fill(dict(model.named_parameters()), copy, ranks)
+
+
+def _fill(tensors: Mapping[str, torch.Tensor], copy: Path, ranks: Ranks) -> None:
+    with safe_open(copy / TENSORS, "pt") as saved:
+        for name, tensor in tensors.items():
+            values = saved.get_tensor(name)
+            shard(tensor).copy_(ranks.share_of(values) if ranks.count > 1 else values)
 
 
 def initialize(model: torch.nn.Module, seed: int, ranks: Ranks) -> None:
@@ -78,24 +126,29 @@ def loss(model: torch.nn.Module, sequences: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels)
 
 
-def fragments(model: LlamaForCausalLM, count: int) -> list[list[torch.nn.Parameter]]:
+def fragments(model: PreTrainedModel, count: int) -> list[list[torch.nn.Parameter]]:
     """Runs of whole layers; the embeddings go with the first, and the head with the last."""
-    layers = model.model.layers
+    layers = layers_of(model)
+    places = {
+        parameter: index * count // len(layers)
+        for index, layer in enumerate(layers)
+        for parameter in layer.parameters()
+    }
     groups: list[list[torch.nn.Parameter]] = [[] for _ in range(count)]
-    groups[0] += model.model.embed_tokens.parameters()
-    for index, layer in enumerate(layers):
-        groups[index * count // len(layers)] += layer.parameters()
-    groups[-1] += model.model.norm.parameters()
-    if not model.config.tie_word_embeddings:
-        groups[-1] += model.lm_head.parameters()
+    place = 0
+    for parameter in model.parameters():
+        place = places.get(parameter, place)
+        groups[place].append(parameter)
     return groups
 
 
-def gathered(model: LlamaForCausalLM, preset: Preset, ranks: Ranks) -> LlamaForCausalLM | None:
+def gathered(
+    model: PreTrainedModel, preset: Preset, seq_len: int, ranks: Ranks
+) -> PreTrainedModel | None:
     """The model, unsharded, in rank 0; if it was sharded, on the CPU. All ranks must call it."""
     if ranks.mesh is None:
         return model
-    copy = build(preset, model.config.max_position_embeddings, Ranks()) if ranks.rank == 0 else None
+    copy = build(preset, seq_len, Ranks()) if ranks.rank == 0 else None
     for name, parameter in model.named_parameters():
         values = whole(parameter)
         if copy is not None:
@@ -103,7 +156,7 @@ def gathered(model: LlamaForCausalLM, preset: Preset, ranks: Ranks) -> LlamaForC
     return copy
 
 
-def move_for_inference(model: LlamaForCausalLM, where: torch.device) -> None:
+def move_for_inference(model: PreTrainedModel, where: torch.device) -> None:
     """In the type of its passes, since fp32 may not fit beside this rank's shards."""
     if model.device != where:
         for parameter in model.parameters():

@@ -31,10 +31,16 @@ class Optimizer:
     """
 
     def __init__(
-        self, parameters: Iterable[torch.nn.Parameter], steps: int, peak: float, ranks: Ranks
+        self,
+        parameters: Iterable[torch.nn.Parameter],
+        steps: int,
+        peak: float,
+        ranks: Ranks,
+        clip: float = MAX_NORM,
     ) -> None:
         self._parameters = list(parameters)
         self._steps, self._peak, self._ranks = steps, peak, ranks
+        self._clip = clip or math.inf
         self._weights = [shard(parameter) for parameter in self._parameters]
         self.means = [torch.empty_like(weight) for weight in self._weights]
         self.squares = [torch.empty_like(weight) for weight in self._weights]
@@ -52,10 +58,10 @@ class Optimizer:
         norm = self._norm(gradients)
         finite = norm.isfinite()
         # The kernel divides by this in the same pass, which clips for nothing.
-        divisor: torch.Tensor | None = (norm / MAX_NORM).clamp(min=1).float()
+        divisor: torch.Tensor | None = (norm / self._clip).clamp(min=1).float()
         if norm.is_cpu and not finite:
             return finite
-        if norm.is_cpu and norm <= MAX_NORM:
+        if norm.is_cpu and norm <= self._clip:
             divisor = None
         adamw(
             self._weights,

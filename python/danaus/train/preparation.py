@@ -21,10 +21,16 @@ _SIGNS_OF_A_RUN = (_RECORD, "events.jsonl", "summary.json", "checkpoints", "mode
 _FIXED = (
     *("model", "data", "text_field", "batch_size", "seq_len", "lr", "seed"),
     *("sync", "sync_every", "fragments", "fragment_delay", "quantize", "exact", "microbatches"),
+    "accumulate",
 )
-_INHERITED = ("replicas", "procs", "steps", "checkpoint_every", "hang_timeout", "join_timeout")
-# Inherited together, unless the user names other hosts. A record may lack them.
+_INHERITED = (
+    *("replicas", "procs", "steps", "clip", "checkpoint_every", "eval_every"),
+    *("hang_timeout", "join_timeout"),
+)
+# Inherited together, unless the user names other hosts.
 _HOSTS = tuple(Where.__dataclass_fields__)
+# A record that lacks one of these has its default.
+_OPTIONAL = ("accumulate", "clip", "eval_every", *_HOSTS)
 _LISTS = ("data", "hosts", "on_option")
 
 
@@ -82,8 +88,8 @@ def _read_record(out: Path | None) -> dict[str, Any]:
         record: dict[str, Any] = json.loads(path.read_bytes())
         if record["format"] != _FORMAT:
             raise UsageError(f"{path} has format {record['format']}; this Danaus reads {_FORMAT}")
-        flags = {name: record["flags"][name] for name in _FIXED + _INHERITED}
-        flags |= {name: record["flags"][name] for name in _HOSTS if name in record["flags"]}
+        recorded = {name: getattr(Settings, name) for name in _OPTIONAL} | record["flags"]
+        flags = {name: recorded[name] for name in _FIXED + _INHERITED + _HOSTS}
         return {"flags": _typed(flags), "tokens": record["tokens_sha256"]}
     except FileNotFoundError:
         raise UsageError(f"--out {out} holds no run to resume") from None
@@ -100,14 +106,14 @@ def _typed(flags: dict[str, Any]) -> dict[str, Any]:
     types = typing.get_type_hints(Settings)
     for name, value in flags.items():
         if name in _LISTS:
-            fits = isinstance(value, list) and all(isinstance(path, str) for path in value)
+            fits = isinstance(value, list | tuple) and all(isinstance(path, str) for path in value)
         else:
             fits = isinstance(value, types[name]) or (
                 isinstance(value, int) and issubclass(float, types[name])
             )
         if not fits:
             raise TypeError(f"{name} cannot be {value!r}")
-    return flags | {name: tuple(flags[name]) for name in _LISTS if name in flags}
+    return flags | {name: tuple(flags[name]) for name in _LISTS}
 
 
 def _with_recorded(given: dict[str, Any], recorded: dict[str, Any]) -> dict[str, Any]:
@@ -149,16 +155,17 @@ def _fill_directory(
         _check_checkpoint(settings)
     elif any((out / name).exists() for name in _SIGNS_OF_A_RUN):
         raise UsageError(f"--out {out} holds a run: add --resume to go on with it")
-    elif settings.tokens_path.exists():
-        raise UsageError(
-            f"--out {out} has a file that the run would replace: {settings.tokens_path}"
-        )
+    elif taken := [p for p in (settings.tokens_path, settings.preset.copy) if p and p.exists()]:
+        raise UsageError(f"--out {out} has a file that the run would replace: {taken[0]}")
+    _make_directory(settings.tokens_path.parent, undo)
+    encode = _prepare_model(settings, undo)
     if record and _holds(settings.tokens_path, record["tokens"]):
         digest = record["tokens"]
     else:
-        _make_directory(settings.tokens_path.parent, undo)
         undo.callback(settings.tokens_path.unlink, missing_ok=True)
-        digest = corpus.write_tokens(settings.data, settings.text_field, settings.tokens_path, out)
+        digest = corpus.write_tokens(
+            settings.data, settings.text_field, settings.tokens_path, out, encode
+        )
         _check_length(settings)
         if record and digest != record["tokens"]:
             raise UsageError(
@@ -167,6 +174,18 @@ def _fill_directory(
             )
     content = {"format": _FORMAT, "flags": settings.flags(), "tokens_sha256": digest}
     files.write_json(out / _RECORD, content)
+
+
+def _prepare_model(settings: Settings, undo: contextlib.ExitStack) -> corpus.Encode:
+    """Copies a pretrained model. Gives what turns text into the model's tokens."""
+    if (copy := settings.preset.copy) is None:
+        return corpus.as_bytes
+    from danaus.train import pretrained
+
+    if not copy.exists():
+        pretrained.make_copy(settings.model, copy)
+        undo.callback(files.remove_folder, copy)
+    return pretrained.tokenizing(settings.model, settings.preset)
 
 
 def _holds(path: Path, digest: str) -> bool:
@@ -180,7 +199,7 @@ def _check_checkpoint(settings: Settings) -> None:
 
 
 def _check_length(settings: Settings) -> None:
-    length = settings.tokens_path.stat().st_size
+    length = settings.tokens_path.stat().st_size // settings.preset.token_bytes
     needed = (settings.batch_size + 1) * settings.seq_len + 1
     if length == 0:
         raise UsageError(f"--data {_shown(settings.data)} is empty")

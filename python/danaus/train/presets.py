@@ -1,6 +1,7 @@
-"""The shapes of the built-in Llama models."""
+"""The shapes of models, and the built-in Llamas."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,22 @@ class Preset:
     tied: bool = False
     recomputes: bool = False
     """Keeps only each layer's input for backward, which computes the rest again."""
+    copy: Path | None = None
+    """A pretrained model's folder in the run directory."""
+    counted: int | None = None
+    """Its parameters."""
+    longest: int | None = None
+    """The longest sequence that it takes."""
+
+    @property
+    def token_bytes(self) -> int:
+        """The built-in models read bytes, whatever their vocabulary."""
+        return 1 if self.copy is None else 2 if self.vocabulary <= 1 << 16 else 4
 
     @property
     def parameters(self) -> int:
+        if self.counted is not None:
+            return self.counted
         kv_width = self.width // self.heads * self.kv_heads
         layer = self.width * (2 * self.width + 2 * kv_width + 3 * self.ffn + 2)
         embeddings = self.vocabulary * self.width * (1 if self.tied else 2)

@@ -28,6 +28,8 @@ _RANGES = {
     "fragment_delay": (0, 4096),
     "microbatches": (1, 4096),
     "max_faults": (0, 10**12),
+    "accumulate": (1, 4096),
+    "eval_every": (1, 10**12),
     "checkpoint_every": (1, 10**12),
 }
 
@@ -71,17 +73,24 @@ class Settings(Where):
     join_timeout: float = 60.0
     checkpoint_every: int | None = None
     resume: bool = False
+    accumulate: int = 1
+    clip: float = 1.0
+    eval_every: int | None = None
+    pretrained: Preset | None = None
+    """No flag: the shape of a model that is not built in."""
 
     @classmethod
     def of(cls, out: Path, **flags: Any) -> "Settings":
         """Fills in the defaults that depend on the model."""
-        preset = _preset(flags.get("model", cls.model))
+        model = flags.get("model", cls.model)
+        preset = PRESETS.get(model) or _describe(model, out)
         ranks = max(flags.get("procs", 1) * flags.get("hosts_per_replica", 1), 1)
         batch_size = math.ceil(preset.batch_size / ranks) * ranks
         defaults: dict[str, Any] = {
             "batch_size": batch_size,
             "seq_len": preset.seq_len,
             "lr": preset.lr,
+            "pretrained": preset if preset.copy else None,
         }
         settings = cls(out=out.absolute(), **(defaults | flags))
         return settings.with_agents_for(settings.fault)
@@ -92,7 +101,7 @@ class Settings(Where):
 
     @property
     def preset(self) -> Preset:
-        return _preset(self.model)
+        return self.pretrained or PRESETS[self.model]
 
     @property
     def microbatch_tokens(self) -> int:
@@ -112,7 +121,9 @@ class Settings(Where):
 
     def flags(self) -> dict[str, Any]:
         """The fields, as JSON holds them."""
-        return dataclasses.asdict(self) | {"out": str(self.out)}
+        flags = dataclasses.asdict(self) | {"out": str(self.out)}
+        del flags["pretrained"]
+        return flags
 
     def check(self) -> None:
         """Raises UsageError if a flag is out of range, or at odds with another."""
@@ -124,6 +135,10 @@ class Settings(Where):
             value = getattr(self, field)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(field)} must be above zero and finite, not {value}")
+        if not 0 <= self.clip < math.inf:
+            raise UsageError(f"--clip must be finite, and 0 or above, not {self.clip}")
+        if self.seq_len > (longest := self.preset.longest or self.seq_len):
+            raise UsageError(f"--seq-len {self.seq_len} is more than {self.model}'s {longest}")
         self.check_hosts(self.replicas, self.fault)
         if self.batch_size % self.ranks:
             hosts = f" on each of {self.hosts_per_replica} hosts" * (self.hosts_per_replica > 1)
@@ -145,6 +160,8 @@ class Settings(Where):
             raise UsageError("--sync-every needs --sync diloco or localsgd, not ddp")
         if not self.exact and self.microbatches != Settings.microbatches:
             raise UsageError("--microbatches needs --exact")
+        if self.exact and self.accumulate > 1:
+            raise UsageError("--exact takes --microbatches in place of --accumulate")
         if self.fragments > self.preset.layers:
             raise UsageError(
                 f"--fragments {self.fragments} is more than the {self.preset.layers} layers "
@@ -172,10 +189,12 @@ class Settings(Where):
             )
 
 
-def _preset(model: str) -> Preset:
-    if model not in PRESETS:
+def _describe(model: str, out: Path) -> Preset:
+    if "/" not in model:
         raise UsageError(
-            f"--model must be one of {', '.join(PRESETS)}, not {model!r} "
-            "(Hugging Face models are not offered yet)"
+            f"--model must be one of {', '.join(PRESETS)}, a folder, or a Hugging Face name such "
+            f"as openai-community/gpt2, not {model!r}"
         )
-    return PRESETS[model]
+    from danaus.train import pretrained
+
+    return pretrained.describe(model, out.absolute() / "data" / "pretrained")

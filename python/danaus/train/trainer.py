@@ -38,13 +38,12 @@ class Trainer:
             ranks=seat.ranks,
             on_heal=self._report_heal,
         )
-        self._data = Data(
-            settings.tokens_path, settings.batch_size, settings.seq_len, settings.seed
-        )
-        self._llama = model.build(settings.preset, settings.seq_len, self._ranks)
-        self._parameters = dict(self._llama.named_parameters())
+        shape = settings.batch_size, settings.seq_len
+        self._data = Data(settings.tokens_path, *shape, settings.seed, settings.preset.token_bytes)
+        self._model = model.build(settings.preset, settings.seq_len, self._ranks)
+        self._parameters = dict(self._model.named_parameters())
         self._optimizer = Optimizer(
-            self._parameters.values(), settings.steps, settings.lr, self._ranks
+            self._parameters.values(), settings.steps, settings.lr, self._ranks, settings.clip
         )
         self._sync = self._make_sync()
         self._computed: list[int] = []
@@ -58,9 +57,13 @@ class Trainer:
         self._member.join(self._found)
         for commit in self._commits():
             self._report_discarded(commit)
-            if self._is_asked_to_save(commit) or self._should_save(commit):
+            if self._is_asked_to_save(commit) or self._is_due(
+                self._settings.checkpoint_every, commit
+            ):
                 with self._member.busy():
                     self._saver.start(self._state(), commit.step, commit.ledger)
+            if self._is_due(self._settings.eval_every, commit):
+                self._evaluate(commit.step)
             if _notices.leave.is_set():
                 # Once this replica has left, it may publish no checkpoint.
                 with self._member.busy():
@@ -68,7 +71,7 @@ class Trainer:
         self._saver.wait()
         seat, sent = self._seat, self._member.group.bytes_sent
         self._report("traffic", replica=seat.replica, rank=seat.rank, bytes_sent=sent)
-        return Result(self._member.optimizer_steps, model.digest(self._llama))
+        return Result(self._member.optimizer_steps, model.digest(self._model))
 
     def save(self) -> None:
         """Checkpoints the last commit, after `run` has returned or raised PoisonedError.
@@ -79,15 +82,16 @@ class Trainer:
 
     def export(self) -> Export | None:
         """Writes `model/`, and tries the model out. None but in rank 0. Raises SaveError."""
-        llama = model.gathered(self._llama, self._settings.preset, self._ranks)
-        if llama is None:
+        settings, preset = self._settings, self._settings.preset
+        whole = model.gathered(self._model, preset, settings.seq_len, self._ranks)
+        if whole is None:
             return None
-        export.write(llama, self._settings.model_path)
-        model.move_for_inference(llama, self._ranks.device)
-        held_out = self._data.held_out()
+        export.write(whole, preset, settings.model_path)
+        model.move_for_inference(whole, self._ranks.device)
+        held_out, alone = self._data.held_out(), Ranks(device=self._ranks.device)
         return Export(
-            export.evaluate(llama, held_out, self._settings.batch_size),
-            export.sample(llama, held_out[0], self._settings.seed),
+            export.evaluate(whole, held_out, settings.batch_size, alone),
+            export.sample(whole, held_out[0], preset, settings.seq_len, settings.seed),
         )
 
     def close(self) -> None:
@@ -105,7 +109,7 @@ class Trainer:
         if settings.sync == "diloco":
             return DiLoCo(
                 member,
-                model.fragments(self._llama, settings.fragments),
+                model.fragments(self._model, settings.fragments),
                 None,
                 sync_every=settings.sync_every,
                 delay=settings.fragment_delay,
@@ -117,7 +121,7 @@ class Trainer:
             member,
             parameters,
             self._optimizer.update,
-            microbatches=settings.microbatches if settings.exact else 1,
+            microbatches=settings.microbatches if settings.exact else settings.accumulate,
             exact=settings.exact,
             seed=settings.seed,
             bucket_bytes=bucket_bytes,
@@ -131,7 +135,10 @@ class Trainer:
             if not isinstance(self._sync, DataParallel):
                 self._sync.restore()
             return checkpoint.ledger
-        model.initialize(self._llama, self._settings.seed, self._ranks)
+        if copy := self._settings.preset.copy:
+            model.load_pretrained(self._model, copy, self._ranks)
+        else:
+            model.initialize(self._model, self._settings.seed, self._ranks)
         self._optimizer.initialize()
         if not isinstance(self._sync, DataParallel):
             self._sync.reset()
@@ -151,12 +158,20 @@ class Trainer:
             return
         while (inner := sync.begin()) is not None:
             assert inner.batch is not None
-            loss, tokens = self._forward(inner.batch)
-            loss.backward()
+            loss, tokens = self._accumulate(inner.batch)
             finite = self._optimizer.update(inner.step)
-            self._llama.zero_grad()
+            self._model.zero_grad()
             if commit := sync.end(tokens=tokens, loss=loss.item() if finite else math.nan):
                 yield commit
+
+    def _accumulate(self, number: int) -> tuple[torch.Tensor, int]:
+        """An inner step is dealt one number, which stands for all its microbatches."""
+        count, losses = self._settings.accumulate, []
+        for part in range(number * count, (number + 1) * count):
+            loss = self._forward(part)[0] / count
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum(), count * self._settings.microbatch_tokens
 
     def _forward(self, number: int) -> tuple[torch.Tensor, int]:
         self._computed.append(number)
@@ -164,7 +179,7 @@ class Trainer:
         if faults.take("comms"):
             self._member.group.close()
         sequences = self._data.microbatch(number, self._ranks.rank, self._ranks.count)
-        loss = model.loss(self._llama, sequences)
+        loss = model.loss(self._model, sequences)
         if faults.take("nan"):
             loss.register_hook(lambda gradient: gradient * math.nan)
         return loss, self._settings.microbatch_tokens
@@ -177,9 +192,15 @@ class Trainer:
             _notices.save.clear()
         return asked
 
-    def _should_save(self, commit: Commit) -> bool:
-        """The lowest contributor saves at the first commit that reaches each multiple."""
-        every = self._settings.checkpoint_every
+    def _evaluate(self, step: int) -> None:
+        held_out, batch_size = self._data.held_out(), self._settings.batch_size
+        with self._member.busy():
+            loss = export.evaluate(self._model, held_out, batch_size, self._ranks)
+        if self._seat.rank == 0:
+            self._report("eval", step=step, eval_loss=loss)
+
+    def _is_due(self, every: int | None, commit: Commit) -> bool:
+        """Such work falls to the lowest contributor, at the first commit to reach each multiple."""
         if every is None or commit.last or self._seat.replica != min(commit.replicas):
             return False
         return commit.step % every < self._settings.steps_per_commit
@@ -209,7 +230,8 @@ class Trainer:
         computed, self._computed = self._computed, []
         kept = 0
         if self._seat.replica in commit.replicas:
-            kept = len(set(computed)) if self._settings.exact else self._settings.steps_per_commit
+            usual = self._settings.steps_per_commit * self._settings.accumulate
+            kept = len(set(computed)) if self._settings.exact else usual
         if len(computed) > kept and self._seat.rank == 0:
             self._report(
                 "work_discarded",

@@ -100,7 +100,7 @@ def _trainer(pipe, settings, seat, store, environment, rig):
     import danaus.train.export
     from danaus.train.trainer import Trainer
 
-    danaus.train.export._SAMPLE_TOKENS = 32
+    danaus.train.export._SAMPLE_TOKENS = danaus.train.export._SAMPLE_BYTES = 32
     os.environ.update(environment)
     seat = Seat(**seat, store_fd=store.detach() if seat["rank"] == 0 else None)
     result, export, error, events = None, None, None, []

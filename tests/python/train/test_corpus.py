@@ -4,13 +4,16 @@ import gzip
 import json
 import tracemalloc
 
+import pyarrow.parquet
 import pytest
 
 from danaus.errors import UsageError
-from danaus.train import corpus
+from danaus.train import corpus, documents
 
 TEXT = "Première ligne\nsecond line ✓\n"
-LINES = "".join(json.dumps({"id": 1, "text": line}) + "\n" for line in TEXT.splitlines())
+RECORDS = [{"id": 1, "text": line} for line in TEXT.splitlines()]
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+ARRAY = json.dumps(RECORDS, indent=2) + "\n"
 
 
 @pytest.fixture
@@ -23,7 +26,15 @@ def tokens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "clean"), [("a.txt", TEXT), ("a.jsonl", LINES), ("A.JSONL", LINES)]
+    ("name", "clean"),
+    [
+        *((name, TEXT) for name in ("a.txt", "a")),
+        *((name, LINES) for name in ("a.jsonl", "A.JSONL", "a.json", "a", "a.txt")),
+        *((name, ARRAY) for name in ("a.json", "a.jsonl", "a")),
+        ("a.json", json.dumps(TEXT.splitlines()) + "\n"),
+        ("a.json", "".join(json.dumps(record, indent=1) + "\n" for record in RECORDS)),
+    ],
+    ids=lambda value: value[:7],
 )
 @pytest.mark.parametrize(
     "save",
@@ -50,7 +61,15 @@ def test_json_lines_skip_blanks_and_take_a_field(tokens, tmp_path):
 
 
 def test_a_folder_is_read_in_order_without_hidden_files_loops_or_the_run(tokens, tmp_path):
-    for name in ["b.txt", "a.txt", ".DS_Store", "sub/c.txt", ".git/d", "run/events.jsonl"]:
+    for name in [
+        "b.txt",
+        "a.txt",
+        ".DS_Store",
+        "Thumbs.db",
+        "sub/c.txt",
+        ".git/d",
+        "run/events.jsonl",
+    ]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     (tmp_path / "sub/loop").symlink_to(tmp_path)
@@ -72,7 +91,13 @@ def test_a_folder_is_read_in_order_without_hidden_files_loops_or_the_run(tokens,
             r"no --text-field 'text'; it has \['id', 'body'\]",
         ),
         ("a.jsonl", b'{"text": null}\n', "'text' is not a string"),
-        ("a.parquet", b"PAR1", "not offered yet"),
+        ("a.parquet", b"PAR1", "not Parquet"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n{', "line 4: not JSON: the array has no"),
+        ("a.json", b'[{"text": "a"},\n{"text":\n oops}]', "line 3: not JSON"),
+        ("a.json", b'[{"text": "a"},\n', "line 2: not JSON"),
+        ("a.json", b'[\n{"text": "caf\xe9"}]', "line 2: byte 0xe9"),
+        ("a.json", b'{\n"rows": []}', r"line 1: no --text-field 'text'; it has \['rows'\]"),
+        ("a", b'{"body": "a"}', "line 1: no --text-field"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -82,14 +107,41 @@ def test_broken_files_are_named_with_the_cause(tokens, tmp_path, name, content, 
         tokens(tmp_path / name)
 
 
+def test_parquet_is_known_by_its_contents(tokens, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "shard")
+    assert tokens(tmp_path / "shard") == TEXT.encode()
+    with pytest.raises(UsageError, match=r"it has \['id', 'text'\]"):
+        tokens(tmp_path / "shard", field="body")
+    with pytest.raises(UsageError, match="row 1: 'id' is not a string"):
+        tokens(tmp_path / "shard", field="id")
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7])
+def test_an_array_may_be_cut_anywhere(tokens, tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(documents, "_CHUNK", chunk)
+    records = [{"n": -1.5e10, "ok": False, "text": "😀" * count} for count in range(1, 20)]
+    (tmp_path / "a.json").write_text(json.dumps(records, indent=1))
+    assert tokens(tmp_path / "a.json").decode().split() == [r["text"] for r in records]
+
+
+@pytest.mark.parametrize("start", ['{"text": "', '[{"text": "'])
+def test_a_record_past_the_limit_is_refused(tokens, tmp_path, monkeypatch, start):
+    monkeypatch.setattr(documents, "MAX_RECORD", 1000)
+    (tmp_path / "a.json").write_text("\n" + start + "x" * (3 << 20) + '"}')
+    with pytest.raises(UsageError, match="line 2: longer than 1,000 characters"):
+        tokens(tmp_path / "a.json")
+
+
 def test_an_empty_folder_is_refused(tokens, tmp_path):
     with pytest.raises(UsageError, match="the folder has no files"):
         tokens(tmp_path)
 
 
-def test_memory_does_not_grow_with_the_file(tmp_path):
+@pytest.mark.parametrize("is_array", [False, True])
+def test_memory_does_not_grow_with_the_file(tmp_path, is_array):
     size = 32 << 20
-    (tmp_path / "a.txt").write_bytes(b"x" * size)
+    array = json.dumps([{"text": "x" * (size >> 10)}] * 1024)
+    (tmp_path / "a.txt").write_text(array if is_array else "x" * size)
     tracemalloc.start()
     try:
         corpus.write_tokens(

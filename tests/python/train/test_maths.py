@@ -38,7 +38,7 @@ class Plain:
         loss = self.model(input_ids=batch, labels=batch).loss
         self.adamw.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip or math.inf)
         self.adamw.step()
         return loss.item()
 
@@ -58,7 +58,7 @@ def assert_same_weights(outcome, expected, start):
     "flags",
     [
         {"replicas": 3, "steps": 20},
-        {"replicas": 2, "steps": 4, "procs": 2},
+        {"replicas": 2, "steps": 4, "procs": 2, "accumulate": 2, "clip": 0, "eval_every": 1},
         {"replicas": 2, "steps": 4, "exact": True, "microbatches": 5},
     ],
     ids=["one proc", "two procs", "exact"],
@@ -66,7 +66,7 @@ def assert_same_weights(outcome, expected, start):
 def test_ddp(tmp_path, flags):
     outcome = crew.train(tmp_path / "run", lr=1e-3, **flags)
     plain, commits = Plain(outcome.settings), outcome.of("commit")
-    count = flags.get("microbatches", flags["replicas"])
+    count = flags.get("microbatches", flags["replicas"] * outcome.settings.accumulate)
     assert len(commits) == flags["steps"]
     for step, commit in enumerate(commits):
         numbers = range(step * count, (step + 1) * count)
@@ -80,7 +80,8 @@ def test_ddp(tmp_path, flags):
 @pytest.mark.parametrize(("sync", "procs"), [("diloco", 1), ("diloco", 2), ("localsgd", 1)])
 def test_rounds_of_which_the_last_is_short(tmp_path, sync, procs):
     flags = {"replicas": 2, "procs": procs, "steps": 5, "sync": sync, "sync_every": 2}
-    outcome = crew.train(tmp_path / "run", lr=1e-3, **flags)
+    count = 3 if sync == "localsgd" else 1
+    outcome = crew.train(tmp_path / "run", lr=1e-3, accumulate=count, clip=0.5, **flags)
     first = Plain(outcome.settings)
     replicas = [first, copy.copy(first)]
     replicas[1].model, replicas[1].adamw = copy.deepcopy((first.model, first.adamw))
@@ -88,12 +89,12 @@ def test_rounds_of_which_the_last_is_short(tmp_path, sync, procs):
     outer = torch.optim.SGD([shared], lr=0.7, momentum=0.9, nesterov=True)
     if sync == "localsgd":
         outer = torch.optim.SGD([shared], lr=1)
-    numbers = iter(range(10))
+    numbers = iter(range(10 * count))
     for steps in ([0, 1], [2, 3], [4]):
         for replica in replicas:
             torch.nn.utils.vector_to_parameters(shared.clone(), replica.model.parameters())
             for step in steps:
-                replica.step(step, [next(numbers)])
+                replica.step(step, [next(numbers) for _ in range(count)])
         shared.grad = shared - sum(weights(replica.model) for replica in replicas) / 2
         outer.step()
     assert [commit["step"] for commit in outcome.of("commit")] == [2, 4, 5]
