@@ -18,6 +18,7 @@ BENCHMARKS = (
     "lighthouse",
     "publish",
     "dashboard",
+    "corpus",
     "gpu",
     "tensors",
 )
