@@ -105,6 +105,11 @@ format: setup
 bench: setup
 	python bench/run.py $(BENCH)
 
+.PHONY: soak
+MINUTES = 30
+soak: setup
+	python bench/soak.py --minutes $(MINUTES)
+
 .PHONY: fuzz
 SECONDS = 60
 fuzz: setup
