@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,21 +20,24 @@ from torchtitan.tools.logging import init_logger
 
 import danaus.actor
 
+DEBUG_RECIPE = (
+    "--module torchft.llama3 --config llama3_torchft_debugmodel --profiler.no_enable_profiling"
+    " --training.seq_len 128 --training.local_batch_size 2"
+)
 
-def debug_recipe(folder):
+
+def make_debug_assets(config):
     """The wheel lacks the recipe's tokenizer and data, so it reads Python's manual by letters."""
+    folder = Path(config.dump_folder, "assets", os.environ["REPLICA_GROUP_ID"], os.environ["RANK"])
+    (folder / "data").mkdir(parents=True, exist_ok=True)
     special = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
     letters = [*special.values(), *sorted(set("".join(topics.values())))]
     model = {"type": "BPE", "vocab": {c: i for i, c in enumerate(letters)}, "merges": []}
     (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
     (folder / "tokenizer_config.json").write_text(json.dumps(special))
-    (folder / "data").mkdir()
     lines = (json.dumps({"text": text}) + "\n" for text in topics.values())
     (folder / "data/train.json").write_text("".join(lines))
-    recipe = "--module torchft.llama3 --config llama3_torchft_debugmodel"
-    sizes = "--training.seq_len 128 --training.local_batch_size 2 --profiler.no_enable_profiling"
-    paths = ["--hf_assets_path", str(folder), "--dataloader.dataset_path", str(folder / "data")]
-    return [*recipe.split(), *sizes.split(), *paths]
+    config.hf_assets_path, config.dataloader.dataset_path = str(folder), str(folder / "data")
 
 
 def heal_learning_rates(trainer):
@@ -53,7 +55,11 @@ def heal_learning_rates(trainer):
 
 
 def build(arguments):
-    config = ConfigManager().parse_args(arguments)
+    if any(argument.startswith("--module") for argument in arguments):
+        config = ConfigManager().parse_args(arguments)
+    else:
+        config = ConfigManager().parse_args([*DEBUG_RECIPE.split(), *arguments])
+        make_debug_assets(config)
     config.fault_tolerance.enable = True
     config.fault_tolerance.replica_id = int(os.environ["REPLICA_GROUP_ID"])
     config.fault_tolerance.group_size = int(os.environ["NUM_REPLICA_GROUPS"])
@@ -84,12 +90,12 @@ def digest(trainer):
 def main(arguments, prepare=lambda trainer: None):
     danaus.actor.config.prefix_python_logs_with_actor = False
     init_logger()
-    with tempfile.TemporaryDirectory() as folder:
-        chosen = any(argument.startswith("--module") for argument in arguments)
-        trainer = build(arguments if chosen else [*debug_recipe(Path(folder)), *arguments])
-        prepare(trainer)
-        trainer.train()
+    trainer = build(arguments)
+    prepare(trainer)
+    trainer.train()
     print(f"rank {dist.get_rank()} ended at step {trainer.step} with weights {digest(trainer)}")
+    # The first rank to leave takes its whole replica out of the run.
+    dist.barrier()
     trainer.ft_manager.manager.shutdown()
     trainer.close()
     dist.destroy_process_group()

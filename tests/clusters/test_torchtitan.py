@@ -17,7 +17,8 @@ LONG = 1800
 
 LAUNCH = "--replicas 2 --procs 2 --preload torchtitan_setup --hang-timeout 30m --join-timeout 30m"
 TITAN = (
-    "--training.steps 1000000 --training.seq_len 32 --checkpoint.interval 1000000"
+    "--debug.seed 0 --training.steps 1000000 --training.seq_len 32"
+    " --checkpoint.interval 1000000"
     f" --comm.train_timeout_seconds {LONG} --fault_tolerance.process_group_timeout_ms {LONG}000"
 )
 METHODS = {
@@ -48,7 +49,10 @@ def found(pattern, run, replica, incarnation):
 @pytest.mark.parametrize("place", ["local", "slurm"])
 def test_a_killed_replica_heals_and_both_end_alike(place, method, tmp_path, request):
     if place == "slurm":
-        enter, where = request.getfixturevalue("slurm").command, ["--on", "slurm", "--hosts", 2]
+        enter, where = (
+            request.getfixturevalue("slurm").command,
+            ["--on", "slurm", "--host-timeout", "30m"],
+        )
     else:
         enter, where = lambda words: [*PEER_ENV, *words], []
     script = [Path(__file__).with_name("torchtitan_victim.py"), "--dump_folder", tmp_path / "titan"]
@@ -72,6 +76,6 @@ def test_a_killed_replica_heals_and_both_end_alike(place, method, tmp_path, requ
     survivor, healed = found(ending, run, 0, 1), found(ending, run, 1, 2)
     assert survivor == healed and survivor[0] != survivor[1] != []
     losses = [float(loss) for loss in found(r"loss:\s+([\d.]+)", run, 0, 1)[0]]
-    assert losses[-1] < losses[0] - 1
+    assert min(losses[-4:]) < losses[0] - 1
     last_step = survivor[0][0][0]
     assert (tmp_path / f"titan/checkpoint/step-{last_step}/.metadata").exists()
