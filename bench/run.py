@@ -13,6 +13,7 @@ BENCHMARKS = (
     "speed",
     "recovery",
     "heal",
+    "rdma",
     "goodput",
     "modes",
     "lighthouse",
