@@ -50,3 +50,9 @@ add_library(headers_nccl OBJECT EXCLUDE_FROM_ALL tests/gpu/headers/collectives.c
 against(headers_nccl cuda-13 nccl)
 add_library(headers_rccl OBJECT EXCLUDE_FROM_ALL tests/gpu/headers/collectives.c)
 against(headers_rccl hip-7)
+
+if(TARGET verbs_stand_in)
+  add_executable(gpu_verbs EXCLUDE_FROM_ALL tests/gpu/verbs.c)
+  target_link_libraries(gpu_verbs PRIVATE support_rma verbs_stand_in standin_machine)
+  add_dependencies(standins gpu_verbs)
+endif()

@@ -39,7 +39,7 @@ class Outlet:
 class Source:
     """A joiner's connection to one outlet, for one thread. PeerError means that it is gone."""
 
-    def __init__(self, address: str, silence: float = 15.0) -> None:
+    def __init__(self, address: str, silence: float | None = 15.0) -> None:
         """Does not wait. An outlet on another host counts as gone after `silence` seconds."""
 
     @property

@@ -20,12 +20,14 @@ typedef struct stand_in_faults {
     int doomed;            /* so many requests from now on complete with an error */
     size_t lockable_bytes; /* a larger registration fails, unless this is 0 */
     bool no_dmabuf;
+    /* Where the NIC finds memory that is registered by address, or NULL if it cannot. Without this
+     * function it finds all memory where the processor does. */
+    void *(*pin)(const void *address, size_t size);
 } stand_in_faults;
 
 typedef struct stand_in_counts {
     size_t objects; /* that have not been freed */
     size_t bytes;   /* that have been carried */
-    size_t dmabufs; /* that have been registered */
 } stand_in_counts;
 
 /* For later calls of ibv_get_device_list. The devices are borrowed. */

@@ -343,9 +343,10 @@ static struct ibv_mr *add_region(region wanted) {
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *data, size_t size, uint64_t iova,
                                 unsigned access) {
-    size_t lockable = present_faults().lockable_bytes;
-    if (lockable && size > lockable) {
-        errno = ENOMEM;
+    stand_in_faults now = present_faults();
+    bool too_large = now.lockable_bytes && size > now.lockable_bytes;
+    if (too_large || (now.pin && !(data = now.pin(data, size)))) {
+        errno = too_large ? ENOMEM : EFAULT;
         return NULL;
     }
     return add_region((region){
@@ -358,11 +359,10 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t 
         errno = EOPNOTSUPP;
         return NULL;
     }
+    /* The dmabuf of a stand-in for a GPU starts at its descriptor's position. */
+    offset += (uint64_t)lseek(fd, 0, SEEK_CUR);
     char *mapping = mmap(NULL, offset + size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     REQUIRE(mapping != MAP_FAILED);
-    pthread_mutex_lock(&lock);
-    counts.dmabufs++;
-    pthread_mutex_unlock(&lock);
     return add_region((region){.base = {.pd = domain, .addr = mapping + offset, .length = size},
                                .iova = iova,
                                .access = (unsigned)access,
