@@ -46,6 +46,9 @@ class Source:
     def transport(self) -> str:
         """What the latest read went over: `shm`, `tcp` or `ibverbs`."""
 
+    def reach(self, timeout: float) -> bool:
+        """Waits until the outlet has answered, as it has at once on one host. False on timeout."""
+
     def pin(self, key: int) -> None:
         """Lets go of the keys below `key`, and has the donor keep all the others."""
 

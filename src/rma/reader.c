@@ -175,6 +175,15 @@ static danaus_status await_connection(dn_rma_reader *reader, uint64_t deadline_n
     return reader->unreachable ? dn_fail(DANAUS_EPEER, "%s", reader->unreachable) : DANAUS_OK;
 }
 
+static danaus_status check_connection(const dn_rma_reader *reader) {
+    return dn_limits_check(DN_NO_LIMITS, dn_rma_talk_fd(&reader->talk)) ? lost() : DANAUS_OK;
+}
+
+danaus_status dn_rma_reach(dn_rma_reader *reader, uint64_t deadline_ns) {
+    danaus_status status = await_connection(reader, deadline_ns);
+    return status ? status : check_connection(reader);
+}
+
 static danaus_status note_answer(dn_rma_reader *reader, const dn_rma_word *word, int region) {
     bool granted = word->verb == DN_RMA_GRANT;
     if (granted && dn_rma_is_remote(reader) && !reader->conduit) {
@@ -253,8 +262,9 @@ danaus_status dn_rma_read(dn_rma_reader *reader, uint64_t key, size_t offset, vo
         return dn_fail(DANAUS_ERANGE, "%zu bytes at %zu are outside a region of %zu", size, offset,
                        asked->size);
     /* A descriptor or a window may last longer, but access ends with the connection. */
-    if (dn_limits_check(DN_NO_LIMITS, dn_rma_talk_fd(&reader->talk)))
-        return lost();
+    danaus_status status = check_connection(reader);
+    if (status)
+        return status;
     if (!dn_rma_is_remote(reader) || !size)
         return read_locally(asked, offset, into, size);
     dn_move move = {.window = asked->window,

@@ -61,6 +61,8 @@ typedef struct dn_rma_reader dn_rma_reader;
  * that is silent for `silence_ns` while it is dialled or read. */
 danaus_status dn_rma_connect(const char *address, uint64_t silence_ns, dn_rma_reader **reader);
 void dn_rma_close(dn_rma_reader *reader);
+/* Waits until the owner has answered the dial. After DANAUS_ETIMEDOUT it may be repeated. */
+danaus_status dn_rma_reach(dn_rma_reader *reader, uint64_t deadline_ns);
 /* Whether each read costs a round trip. */
 bool dn_rma_is_remote(const dn_rma_reader *reader);
 /* What the latest read went over: "shm", "tcp" or "ibverbs". */

@@ -11,7 +11,7 @@
 typedef struct source {
     PyObject base;
     dn_rma_reader *reader; /* NULL once closed */
-    bool fetching;
+    bool busy;
 } source;
 
 static PyObject *source_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -50,8 +50,8 @@ static dn_rma_reader *idle_reader(PyObject *object) {
         PyErr_Format(PyExc_TypeError, "%R is not a Source", object);
     else if (!self->reader)
         dn_raise(dn_fail(DANAUS_ECLOSED, "this source is closed"));
-    else if (self->fetching)
-        dn_raise(dn_fail(DANAUS_EINVAL, "a fetch is using this source"));
+    else if (self->busy)
+        dn_raise(dn_fail(DANAUS_EINVAL, "another call is using this source"));
     else
         return self->reader;
     return NULL;
@@ -77,6 +77,30 @@ static PyObject *source_pin(PyObject *self, PyObject *key) {
 
 static PyObject *source_request(PyObject *self, PyObject *key) {
     return tell(self, key, false);
+}
+
+static PyObject *source_reach(PyObject *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"timeout", NULL};
+    uint64_t timeout_ns;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O&:reach", names, dn_convert_timeout,
+                                     &timeout_ns))
+        return NULL;
+    dn_rma_reader *reader = idle_reader(self);
+    if (!reader)
+        return NULL;
+    uint64_t deadline_ns = dn_deadline_ns(timeout_ns);
+    danaus_status status;
+    ((source *)self)->busy = true;
+    do {
+        PyThreadState *thread = PyEval_SaveThread();
+        uint64_t slice_ns = dn_deadline_ns(CHECK_EVERY_NS);
+        status = dn_rma_reach(reader, DN_MIN(deadline_ns, slice_ns));
+        PyEval_RestoreThread(thread);
+    } while (status == DANAUS_ETIMEDOUT && dn_now_ns() < deadline_ns && PyErr_CheckSignals() == 0);
+    ((source *)self)->busy = false;
+    if (PyErr_Occurred())
+        return NULL;
+    return status && status != DANAUS_ETIMEDOUT ? dn_raise(status) : PyBool_FromLong(!status);
 }
 
 static PyObject *source_close(PyObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -176,20 +200,21 @@ PyObject *dn_py_fetch(PyObject *Py_UNUSED(module), PyObject *args, PyObject *key
         PyObject *item = PyTuple_GetItem(sources, (Py_ssize_t)job.donor_count);
         if (!(job.donors[job.donor_count] = idle_reader(item)))
             break;
-        ((source *)item)->fetching = true;
+        ((source *)item)->busy = true;
     }
     PyObject *result = job.donor_count == count ? run(&job) : NULL;
     if (job.fetch)
         dn_fetch_free(job.fetch);
     dn_release_parts(&job.held);
     for (size_t i = 0; i < job.donor_count; i++)
-        ((source *)PyTuple_GetItem(sources, (Py_ssize_t)i))->fetching = false;
+        ((source *)PyTuple_GetItem(sources, (Py_ssize_t)i))->busy = false;
     free(job.donors);
     Py_DECREF(sources);
     return result;
 }
 
 static PyMethodDef methods[] = {
+    {"reach", (PyCFunction)(void (*)(void))source_reach, METH_VARARGS | METH_KEYWORDS, NULL},
     {"pin", source_pin, METH_O, NULL},
     {"request", source_request, METH_O, NULL},
     {"close", source_close, METH_NOARGS, NULL},

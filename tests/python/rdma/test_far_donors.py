@@ -10,7 +10,7 @@ import pytest
 
 from danaus import _heal
 from danaus.errors import PeerError
-from waiting import PATIENCE
+from waiting import PATIENCE, wait_until
 
 STATE = bytes(range(251)) * 20_000
 DONOR = """
@@ -43,6 +43,14 @@ def start_donor(monkeypatch, tmp_path):
 def freeze(process):
     process.send_signal(signal.SIGSTOP)
     os.waitpid(process.pid, os.WUNTRACED)
+
+
+def is_gone(source):
+    try:
+        source.reach(0)
+    except PeerError:
+        return True
+    return False
 
 
 def test_the_others_finish_for_a_donor_that_falls_silent(start_donor):
@@ -78,3 +86,24 @@ def test_a_silent_donor_holds_up_neither_a_request_nor_a_cancellation(start_dono
         source.request(1)
     with closing(_heal.Source(address, 0.05)) as source, pytest.raises(PeerError, match="timed"):
         _heal.fetch([source], 1, allocate, bool)
+
+
+def test_a_donor_is_reached_only_while_it_answers(start_donor):
+    donor, address = start_donor()
+    freeze(donor)
+    with closing(_heal.Source(address, None)) as source:
+        assert not source.reach(0.02)
+        donor.send_signal(signal.SIGCONT)
+        assert source.reach(PATIENCE)
+        donor.kill()
+        donor.wait()
+        wait_until(lambda: is_gone(source))
+    with closing(_heal.Source(address, None)) as source, pytest.raises(PeerError):
+        source.reach(PATIENCE)
+
+
+def test_a_donor_on_this_host_is_reached_at_once():
+    with closing(_heal.Outlet()) as outlet, closing(_heal.Source(outlet.address)) as source:
+        assert source.reach(0)
+        outlet.close()
+        wait_until(lambda: is_gone(source))
