@@ -8,6 +8,7 @@ others wait for the transfer.
 Every choice that leads to a load or a replay is made by all the replica's ranks together.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -64,6 +65,8 @@ class Joiner:
         self._donors: set[int] = set()
         self._bytes = self._replayed = 0
         self._transport = ""
+        # The optimizer steps that the donor had taken, if this replica joins the round under way.
+        self._reached: int | None = None
 
     def catch_up(self, may_use_boundary: bool) -> None:
         """Gets as near to the others as it can from outside the quorum."""
@@ -87,6 +90,22 @@ class Joiner:
         size = sum(shard(t).nbytes for shared in (True, False) for t in self._state.tensors(shared))
         wait = _GUESSED_SECONDS + size / min(self._rate or _GUESSED_RATE, _GUESSED_RATE)
         return self._siblings.all(plan.step_seconds > wait * len(holders(plan, self._rank)))
+
+    def is_in_time(self) -> bool:
+        """For the round under way. To enter during its sync would have the others do that again."""
+        if self._held is not None and self._replay and self._replay.reached:
+            plan, reached = self._link.latest(), self._replay.reached()
+            if self._siblings.all(reached < plan.step + plan.steps):
+                self._reached = reached
+        return self._reached is not None
+
+    def steps_missed(self, plan: _quorum.Plan) -> int:
+        """A guess that errs on the high side, so that the others need not wait for this replica."""
+        if self._reached is None:
+            return 0
+        rounds = (time.monotonic() - self._started) / (plan.step_seconds or math.inf)
+        passed = self._reached + math.ceil(rounds * plan.steps) - plan.step
+        return self._siblings.highest(max(0, min(passed, plan.steps - 1)))[0]
 
     def finish(self, plan: _quorum.Plan) -> HealReport:
         """Brings the state up to `plan`, which gives this replica a place or ends the run."""

@@ -1,4 +1,4 @@
-"""What a member tells its training loop. `danaus.ft.member` exports all of it."""
+"""What a member tells its training loop. `danaus.ft.member` exports its classes."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -52,6 +52,8 @@ class Step:
     """In exact mode, the lowest microbatch of the whole step."""
     last: bool
     """This commit ends the run."""
+    missed: int = 0
+    """How many of its `length` steps had passed when this replica joined it."""
 
     @property
     def contributing(self) -> bool:
@@ -122,3 +124,12 @@ class Replay:
     its snapshot within a round, and the small values of local state again as it enters."""
     healed: Callable[[], object] | None = None
     """Runs at the end of each heal."""
+    reached: Callable[[], int] | None = None
+    """With it, a joiner takes part in the round that is under way. It gives the optimizer steps
+    that the donor of the local state had taken."""
+
+
+def as_eviction(error: FencedError) -> EvictedError:
+    if isinstance(error, EvictedError):
+        return error
+    return (StateLostError if "evicted: state_lost" in str(error) else EvictedError)(str(error))

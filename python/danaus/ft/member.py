@@ -29,6 +29,7 @@ from danaus.ft._records import (
     Replay,
     StateLostError,
     Step,
+    as_eviction,
 )
 from danaus.ft._state import Parcel, State
 from danaus.ft._wiring import Card, Siblings, holders
@@ -133,6 +134,7 @@ class Member:
         self._step: Step | None = None
         # Deals of earlier incarnations, so that Step.deal never repeats.
         self._deals = 0
+        self._missed: dict[int, int] = {}  # Steps, of the commit that it joined, by its number.
         self._closed = False
         self._connect()
 
@@ -331,7 +333,8 @@ class Member:
             # Joiners are let in at a rejection, so rejections must go on, but not in a tight loop.
             time.sleep(_TOO_FEW_PAUSE)
         ok = not (broken or reject or nonfinite)
-        whole_commit = self._microbatches * self._steps_per_commit
+        # Steps that are left over are made up for in the next commit, but missed ones are not.
+        owed = len(step.batches) + self._microbatches * self._steps_per_commit
         try:
             with self._leaving_on_error():
                 self._link.vote(
@@ -343,7 +346,7 @@ class Member:
                     microbatch=batch,
                     digest=self._state.digest() if ok and self._compares(step) else None,
                     used=used,
-                    want=None if used is None else len(step.batches) - used + whole_commit,
+                    want=None if used is None or step.missed else owed - used,
                     shrink_only=shrink_only,
                     cut_off=0 if ok else sum(1 << index for index in self._group.cut_off),
                 )
@@ -447,12 +450,12 @@ class Member:
             self._evicted = True
             self._disconnect(failed=True)
             if isinstance(error, FencedError):
-                raise _as_eviction(error) from None
+                raise as_eviction(error) from None
             raise
 
     def _give_way(self, error: FencedError) -> None:
         """Prepares to rejoin, or raises."""
-        eviction = _as_eviction(error)
+        eviction = as_eviction(error)
         if isinstance(eviction, PoisonedError):
             raise eviction
         self._evicted = True
@@ -496,6 +499,7 @@ class Member:
                 steps_per_commit=self._steps_per_commit,
                 exact=self._exact,
                 init_sync=self._init_sync,
+                at_once=joiner.is_in_time(),
             )
             plan = self._plan = link.next_plan(self._quorum_timeout)
             # A run that was stopped before its first quorum has no state but our own.
@@ -504,6 +508,7 @@ class Member:
                 return
             link.progress("busy")
             report = joiner.finish(plan)
+            self._missed = {plan.commits: joiner.steps_missed(plan)}
         finally:
             joiner.disconnect()
         if plan.index is not None:
@@ -549,6 +554,7 @@ class Member:
             deal=self._deals + plan.deal,
             first_batch=plan.first_batch,
             last=plan.last,
+            missed=self._missed.get(plan.commits, 0),
         )
         return self._step
 
@@ -589,9 +595,3 @@ class Member:
             ledger=after.position,
             last=after.finished is not None,
         )
-
-
-def _as_eviction(error: FencedError) -> EvictedError:
-    if isinstance(error, EvictedError):
-        return error
-    return (StateLostError if "evicted: state_lost" in str(error) else EvictedError)(str(error))

@@ -94,6 +94,7 @@ class _Rounds:
         quantize: bool,
         bucket_bytes: int,
         ledger: bool,
+        late_joins: bool,
     ) -> None:
         groups = [list(dict.fromkeys(fragment)) for fragment in fragments]
         if not groups or not all(groups):
@@ -131,7 +132,12 @@ class _Rounds:
         self._reduction: Reduction | None = None
         self._deal: int | None = None
         self._cut_short = False
-        replay = Replay(self._result, self._replay, rounds=True, healed=self._start_afresh)
+        # The optimizer steps that this replica has got to, which a joiner gets from its donor.
+        self._reached = torch.zeros(1, dtype=torch.int64, device="cpu")
+        reached = (lambda: int(self._reached)) if late_joins else None
+        if late_joins:
+            member.register_tensors({"danaus.reached": self._reached})
+        replay = Replay(self._result, self._replay, True, self._start_afresh, reached)
         member.set_terms(microbatches=int(ledger), steps_per_commit=length, replay=replay)
         named = {f"danaus.global.{i}": w.agreed.whole for i, w in enumerate(self._weights)}
         member.register_tensors(named, shared=True)
@@ -148,7 +154,8 @@ class _Rounds:
             return None
         assert step is not None
         # A microbatch that is tried again here may make the round longer.
-        done = min(len(self._taken) - self._late, self._length - 1)
+        done = min(self._done(step), self._length - 1)
+        self._reached.fill_(step.optimizer_steps + done)
         batch = step.batches[len(self._taken)] if self._ledger else None
         return InnerStep(step.optimizer_steps + done, batch)
 
@@ -163,6 +170,7 @@ class _Rounds:
             return None
         batch = step.batches[len(self._taken)] if self._ledger else None
         self._taken.append(_Taken(batch, tokens, loss))
+        self._reached.fill_(step.optimizer_steps + min(self._done(step), self._length))
         if not self._left(step):
             return self._sync()
         if self._left(step) == self._delay and not step.last:
@@ -202,6 +210,9 @@ class _Rounds:
             self._deal = step.deal
         return step
 
+    def _done(self, step: Step) -> int:
+        return step.missed + len(self._taken) - self._late
+
     def _left(self, step: Step) -> int:
         if self._cut_short or not step.contributing:
             return 0
@@ -209,7 +220,7 @@ class _Rounds:
         if self._ledger:
             # A delay has us lease a whole round ahead, and the last round may be shorter.
             due = min(due, len(step.batches)) if self._delay else len(step.batches)
-        return due - len(self._taken)
+        return due - step.missed - len(self._taken)
 
     def _synced(self, step: Step) -> Sequence[int]:
         count = len(self._fragments)
@@ -247,7 +258,7 @@ class _Rounds:
         """None if the run is over, or if there are more steps to take first."""
         while (step := self._current(self._member.refresh())) is not None and not self._left(step):
             reduction, carried = self._reduce(step), self._carried
-            partly = self._ledger and (self._delay or self._cut_short)
+            partly = self._ledger and (self._delay or self._cut_short or step.missed)
             tokens = sum(taken.tokens for taken in carried)
             used, guilty = len(carried) if partly else None, self._culprit() is not None
             decision = reduction.vote(self._culprit, tokens, self._loss, used, guilty)
@@ -316,8 +327,11 @@ class LocalSGD(_Rounds):
         quantize: bool = False,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
         ledger: bool = True,
+        late_joins: bool = False,
     ) -> None:
-        super().__init__(member, [parameters], sync_every, 0, 0.0, quantize, bucket_bytes, ledger)
+        super().__init__(
+            member, [parameters], sync_every, 0, 0.0, quantize, bucket_bytes, ledger, late_joins
+        )
         # Eight bits are enough for a change of the weights, but not for the weights.
         self._sends_differences = quantize
 
@@ -350,6 +364,8 @@ class DiLoCo(_Rounds):
         alpha: The share of its own weights that a replica keeps after a sync.
         quantize: Sends 8 bits a weight, and adds what rounding loses to the next sync.
         ledger: Whether the Lighthouse deals out microbatches.
+        late_joins: A healed replica takes the rest of the round that is under way, instead of
+            waiting for the next. It skips steps, so the schedule must follow `InnerStep.step`.
     """
 
     def __init__(
@@ -364,13 +380,14 @@ class DiLoCo(_Rounds):
         quantize: bool = False,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
         ledger: bool = True,
+        late_joins: bool = False,
     ) -> None:
         if isinstance(outer, Sequence) and len(outer) != len(fragments):
             raise ValueError(
                 f"{len(fragments)} fragments cannot have {len(outer)} outer optimizers"
             )
         super().__init__(
-            member, fragments, sync_every, delay, alpha, quantize, bucket_bytes, ledger
+            member, fragments, sync_every, delay, alpha, quantize, bucket_bytes, ledger, late_joins
         )
         self.outer_momentum: dict[torch.Tensor, torch.Tensor] = {}
         """For each parameter, this rank's shard of the default outer optimizer's momentum."""

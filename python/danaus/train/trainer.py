@@ -104,7 +104,11 @@ class Trainer:
         bucket_bytes = device.bucket_bytes(self._ranks.device)
         if settings.sync == "localsgd":
             return LocalSGD(
-                member, parameters, sync_every=settings.sync_every, bucket_bytes=bucket_bytes
+                member,
+                parameters,
+                sync_every=settings.sync_every,
+                bucket_bytes=bucket_bytes,
+                late_joins=True,
             )
         if settings.sync == "diloco":
             return DiLoCo(
@@ -115,6 +119,7 @@ class Trainer:
                 delay=settings.fragment_delay,
                 quantize=settings.quantize,
                 bucket_bytes=bucket_bytes,
+                late_joins=True,
             )
         member.register_tensors(self._parameters, shared=True)
         return DataParallel(

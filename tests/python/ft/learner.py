@@ -31,6 +31,8 @@ class Job:
     width: int = 24
     dropout: float = 0.0
     hold_on_load: bool = False
+    lingers_at: int | None = None
+    """At that step it only serves joiners, until the next order."""
     poison: int | None = None
     pause: float = 0.001
     """Seconds a microbatch, which keeps a run that waits for its test from getting very long."""
@@ -167,12 +169,22 @@ class Learner:
 
     def run_rounds(self):
         while inner := self.sync.begin():
+            if self.job.options.get("late_joins"):
+                self.linger(inner.step)
+                for _ in range(inner.step - self.schedule.last_epoch):
+                    self.schedule.step()
             loss, tokens = self.forward(inner.batch)
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
             self.schedule.step()
             self.sync.end(tokens=tokens, loss=loss.item())
+
+    def linger(self, step):
+        if step == self.job.lingers_at:
+            self.tell("held")
+            wait_until(lambda: self.member.begin() and self.pipe.poll(), "the next order")
+            self.pipe.recv()
 
     # Orders.
 

@@ -137,6 +137,30 @@ def test_a_joiner_that_is_let_in_during_a_round_gets_the_rate_of_its_start(clust
     run.finish()
 
 
+@pytest.mark.parametrize(
+    ("sync", "ranks", "delay"),
+    [("localsgd", 1, {}), ("diloco", 2, {}), ("diloco", 1, {"delay": 1})],
+    ids=["localsgd", "sharded", "delayed"],
+)
+def test_a_late_joiner_takes_the_rest_of_the_round(cluster, sync, ranks, delay):
+    options = {"sync_every": 8, "late_joins": True, **delay}
+    job = Job(sync, options, ranks=ranks)
+    run = cluster(job, 0)
+    run.start(0, replace(job, lingers_at=19)).wait_for("held")
+    run.start(1).wait_for("healed")
+    for rank in run.replicas[0]:
+        rank.order("go on")
+    wait_until(lambda: len(run.events("commit")) >= 5, "two more rounds")
+    run.finish()
+    alone, late, _, whole = run.events("commit")[1:5]
+    assert (alone["replicas"], late["step"], late["replicas"]) == ([0], 24, [0, 1])
+    assert 1 <= len(late["batches"]) - len(alone["batches"]) <= 5
+    assert len(whole["batches"]) == 16
+    assert set(range(max(late["batches"]) + 1)) <= {
+        number for commit in run.events("commit") for number in commit["batches"]
+    }
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_nan_spoils_only_its_own_round(cluster, replicas):
     run = cluster(Job("diloco", STREAMING, member={"rejoin": True}), replicas)
