@@ -108,12 +108,14 @@ class Fleet:
             await asyncio.wait_for(asyncio.gather(*ending), patience)
 
     def _vacancies(self, replica: int) -> list[Host]:
-        return [
+        """A host that is still loading the trainers' libraries comes last."""
+        free = [
             host
             for _, host in sorted(self._hosts.items())
             if None in host.tenants
             and not (host.leaving or replica in host.tenants or replica in host.unfit_for)
         ]
+        return sorted(free, key=lambda host: host.is_empty and not host.is_warm)
 
     async def _open(self, place: int, address: str) -> Host:
         host = self._known[place] = Host(self._job, address, place, self._record)

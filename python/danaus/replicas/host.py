@@ -29,6 +29,8 @@ class Host:
         """The replica in each berth."""
         self.unfit_for: set[int] = set()
         self.leaving = False
+        self.is_warm = False
+        """A trainer would start there with no imports to do."""
         loop = asyncio.get_running_loop()
         self.retired: asyncio.Future[str] = loop.create_future()
         self._porter_failure: asyncio.Future[MeshFailure] = loop.create_future()
@@ -102,6 +104,8 @@ class Host:
         procs = spawn_trainers(self._job, [self.berth(0)], f"warm-up-{next(_numbers)}", 1)
         with contextlib.suppress(SupervisionError):
             await procs.initialized
+            self.is_warm = True
+            self._record.note("spare_ready", host=self.survey.name, address=self.address)
         procs.kill()
 
     def crash(self, with_worker: bool) -> None:
