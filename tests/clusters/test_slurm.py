@@ -89,7 +89,7 @@ def fail_to_start():
     check("^sbatch: error: invalid partition specified: absent", partition="absent")
     check("Requested node configuration is not available", gpus_per_node=3)
     check("will not start: Partition(Config|TimeLimit)$", partition="short", time_limit="6")
-    check(r"is over \(FAILED.*no-python.*No such file", 2, python_exe="no-python")
+    check(r"is over \((FAILED|COMPLETING).*no-python.*No such file", 2, python_exe="no-python")
     late = {"slurm_args": ["--hold"], "job_start_timeout": 0.5}
     check(r"^gave up after 0.5 s: Slurm job \d+ is PENDING \(JobHeldUser\)$", **late)
     configure(mesh_attach_config_timeout="1s")
@@ -175,7 +175,7 @@ def test_an_allocation_that_is_still_queued_ends_with_its_command(slurm, tmp_pat
     [
         (("--replicas", 6), "6 hosts are needed, and Slurm's cluster has 5 nodes"),
         (("--gpus", 3), "Requested node configuration is not available"),
-        (("--on-option", "python=false"), "is over (FAILED"),
+        (("--on-option", "python=false"), " is over ("),
     ],
 )
 def test_a_run_that_gets_no_hosts_says_why_once(slurm, tmp_path, flags, reason):

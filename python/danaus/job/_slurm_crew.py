@@ -124,6 +124,7 @@ class Crew:
                 lines = log.read().decode(errors="replace").splitlines()
         except OSError:
             return f"; it wrote no {self._log}. Do all nodes see that folder?"
+        lines = [line for line in lines if "lacks support for cpu binding" not in line]
         # srun goes on to say of each task that it ended.
         lines = [line for line in lines if "Exited with exit code" not in line] or lines
         said = last_lines("\n".join(line for line in lines if not line.startswith("tcp://")))
