@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from danaus._text import printable
 from danaus.replicas import journal
 from danaus.replicas.injector import Injector
 from danaus.replicas.job import FaultPlan
 from danaus.replicas.progress import Progress
-from danaus._text import printable
 
 
 def commit(t, step, replicas=(0, 1)):
