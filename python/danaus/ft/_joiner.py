@@ -33,6 +33,8 @@ _PATIENCE = 8
 _LOCAL_DONORS = 2
 # A cautious guess at a heal, for a joiner that has yet to try its links.
 _GUESSED_SECONDS, _GUESSED_RATE = 0.25, 100e6
+# How long a holder may be out of reach, and how often the roster is read meanwhile.
+_PARTITION_SECONDS, _REACH_SECONDS, _REDIAL_SECONDS = 300.0, 0.5, 0.05
 
 
 class _NoDonorError(Exception):
@@ -70,6 +72,7 @@ class Joiner:
 
     def catch_up(self, may_use_boundary: bool) -> None:
         """Gets as near to the others as it can from outside the quorum."""
+        self._await_holders()
         if self._replay is None or (may_use_boundary and self._is_quicker_at_boundary()):
             return
         # Within a round the state can be had at once; under ddp a boundary is a step away.
@@ -78,9 +81,31 @@ class Joiner:
             commits, at_rest = self._siblings.highest(plan.commits, self._at_rest(plan))
             if at_rest:
                 return
-            if self._take_snapshot(commits + lead):
+            if taken := self._take_snapshot(commits + lead):
                 self._follow(self._replay)
+            self._await_holders()
+            if taken:
                 return
+
+    def _await_holders(self) -> None:
+        """In the quorum, a replica that a partition keeps from another would hold them all up."""
+        deadline = time.monotonic() + _PARTITION_SECONDS
+        while not self._siblings.all(not (cause := self._why_cut_off())):
+            if not self._siblings.all(time.monotonic() < deadline):
+                raise PeerError(f"this replica cannot heal: {cause or 'another rank is cut off'}")
+            time.sleep(_REDIAL_SECONDS)
+
+    def _why_cut_off(self) -> str:
+        if self._link.latest().finished is not None:
+            return ""
+        for name, source in list(self._connect().items()):
+            try:
+                if not source.reach(_REACH_SECONDS):
+                    return f"replica {name[0]} does not answer"
+            except PeerError as error:
+                self._sources.pop(name).close()
+                return f"replica {name[0]} cannot be reached: {error}"
+        return ""
 
     def _is_quicker_at_boundary(self) -> bool:
         """Catching up outside costs this replica a step. A boundary costs each holder a wait."""
