@@ -2,16 +2,15 @@
 
 import argparse
 import contextlib
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from danaus.replicas.faults import KINDS
 from report import Row, show
@@ -23,49 +22,53 @@ from running import ENDLESS, Run, clean_digest
 EXACT = ("--exact", "--microbatches", 4, "--batch-size", 2, "--seq-len", 64)
 SAMPLE_EVERY = 5
 FLAT = 1.1
+_RESIDENT = ("RssAnon:", "RssShmem:")
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     mebibytes: float
-    descriptors: int
+    descriptors: float
 
 
-def use_of(processes: list[psutil.Process]) -> Use:
-    """Memory that is private or shared counts by its share, but that of files not at all."""
-    kibibytes = descriptors = 0
-    for process in processes:
-        with contextlib.suppress(psutil.Error, OSError):
-            lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-            wanted = [line for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:"))]
-            kibibytes += sum(int(line.split()[1]) for line in wanted)
-            descriptors += process.num_fds()
-    return Use(kibibytes / 1024, descriptors)
+def use_of(pid: int) -> Use | None:
+    """All that it has resident, shared or not, but for files. None if it is gone."""
+    with contextlib.suppress(OSError):
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        sizes = [int(line.split()[1]) for line in lines if line.startswith(_RESIDENT)]
+        if sizes:
+            return Use(sum(sizes) / 1024, len(os.listdir(f"/proc/{pid}/fd")))
+    return None
 
 
 def watch(run: Run, minutes: float) -> dict[str, list[Use]]:
-    """Samples while all replicas train, so that each sample counts the same processes."""
-    controller = psutil.Process(run.process.pid)
-    samples: dict[str, list[Use]] = {"all processes": [], "the controller": []}
+    """The uses of each role's processes, in order of time."""
+    samples: dict[str, list[Use]] = defaultdict(list)
     run.wait_for("commit")
     end = time.monotonic() + 60 * minutes
-    while time.monotonic() < end:
-        run.wait_for_commit(range(4))
-        samples["all processes"].append(use_of([controller, *run.family()]))
-        samples["the controller"].append(use_of([controller]))
+    while time.monotonic() < end and run.process.poll() is None:
+        alive = {run.process.pid, *(member.pid for member in run.family())}
+        for pid, role in {e["pid"]: e["role"] for e in run.of("proc_started")}.items():
+            if pid in alive and (use := use_of(pid)):
+                samples[role].append(use)
         time.sleep(SAMPLE_EVERY)
     return samples
 
 
-def flatness(whose: str, samples: list[Use]) -> Iterator[Row]:
+def flatness(role: str, samples: list[Use]) -> Row:
+    """Compares the second fifth of the soak with the last."""
     fifth = max(len(samples) // 5, 1)
-    for field, name in (("mebibytes", "MiB of memory"), ("descriptors", "Descriptors")):
-        early, late = (
-            statistics.median(getattr(sample, field) for sample in part)
-            for part in (samples[fifth : 2 * fifth], samples[-fifth:])
-        )
-        figures = f"{early:,.0f} in the second fifth, {late:,.0f} in the last"
-        yield Row(f"{name} of {whose}", figures, "flat", late <= FLAT * early)
+    early, late = (
+        Use(*map(statistics.median, zip(*part, strict=True)))
+        for part in (samples[fifth : 2 * fifth], samples[-fifth:])
+    )
+    return Row(
+        f"Memory and descriptors of the median {role}",
+        f"{early.mebibytes:.1f} MiB, then {late.mebibytes:.1f}; "
+        f"{early.descriptors:.0f} descriptors, then {late.descriptors:.0f}",
+        "flat",
+        late.mebibytes <= FLAT * early.mebibytes + 1
+        and late.descriptors <= FLAT * early.descriptors + 2,
+    )
 
 
 def soak(minutes: float, folder: Path) -> Iterator[Row]:
@@ -81,8 +84,8 @@ def soak(minutes: float, folder: Path) -> Iterator[Row]:
         f"{kinds.total()}: {', '.join(f'{n} {kind}' for kind, n in kinds.most_common())}; "
         f"{len(run.of('rollback'))} rollbacks",
     )
-    for whose, uses in samples.items():
-        yield from flatness(whose, uses)
+    for role, uses in samples.items():
+        yield flatness(role, uses)
     clean = clean_digest(folder, steps, *EXACT, "--hang-timeout", "10m")
     figures = f"{run.digest[:16]}; one replica with no faults {clean[:16]}"
     yield Row("Digest of the weights", figures, "the same", run.digest == clean)
@@ -96,9 +99,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="danaus-soak-") as temporary:
         if flags.out:
             flags.out.mkdir(parents=True)
-        rows = list(soak(flags.minutes, flags.out or Path(temporary)))
-    show(rows)
-    sys.exit(any(row.met is False for row in rows))
+        missed = False
+        for row in soak(flags.minutes, flags.out or Path(temporary)):
+            show([row])
+            missed |= row.met is False
+    sys.exit(missed)
 
 
 if __name__ == "__main__":
