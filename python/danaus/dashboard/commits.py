@@ -27,9 +27,11 @@ class Commits:
         return len(self.times)
 
     def extend(self, columns: Sequence[bytes]) -> None:
-        ours = (self.times, self.steps, self.tokens, self.losses, self.replicas)
-        for column, more in zip(ours, columns, strict=True):
+        *numbers, replicas = columns
+        ours = (self.times, self.steps, self.tokens, self.losses)
+        for column, more in zip(ours, numbers, strict=True):
             column.frombytes(more)
+        self.replicas.frombytes(replicas)
 
     def add(self, time: float, step: float, tokens: float, loss: float, replicas: int) -> None:
         numbers = [array("d", [value]).tobytes() for value in (time, step, tokens, loss)]

@@ -101,7 +101,9 @@ def _failure(history: History, number: int, failed: Failed) -> Json:
     who = event["role"] if replica is None else f"replica {replica}"
     if replica is not None:
         who += f", rank {event.get('rank')}" if event["role"] == "trainer" else "'s supervisor"
-    recovers = replica is not None and failed.life is not None
+    recovery = None
+    if replica is not None and failed.life is not None:
+        recovery = history.replicas[replica].recovery(failed.life)
     return {
         "number": number,
         "t": failed.at,
@@ -109,7 +111,7 @@ def _failure(history: History, number: int, failed: Failed) -> Json:
         "who": _line(event.get("name") or who),
         "host": _line(event.get("host", "")),
         "cause": _line(event.get("cause", "")),
-        "recovery": history.replicas[replica].recovery(failed.life or 0) if recovers else None,
+        "recovery": recovery,
     }
 
 

@@ -1,6 +1,7 @@
 """Turns the user's files, or the built-in text, into one file of tokens."""
 
 import hashlib
+import io
 import os
 import re
 import sys
@@ -104,7 +105,7 @@ def _read(files: list[Path], field: str, bar: Progress) -> Pieces:
     task, done = bar.add_task("Tokenizing", total=sum(sizes) or None), 0
     for path, size in zip(files, sizes, strict=True):
         try:
-            file = open(path, "rb", buffering=_READ_BYTES)  # noqa: SIM115
+            file = io.BufferedReader(io.FileIO(path), _READ_BYTES)
         except OSError as error:
             raise UsageError(f"--data {path}: {error.strerror}") from None
         with file:
