@@ -2,7 +2,9 @@
 
 import os
 import socket
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +21,30 @@ from waiting import PATIENCE, wait_until
 def cluster(tmp_path):
     with network_or_skip(3) as network, Workers(tmp_path) as workers:
         yield Cluster(network, workers, tmp_path)
+
+
+def test_the_rules_of_the_actor_api_hold_for_procs_on_another_host(cluster):
+    far = cluster.hosts[0]
+    address = cluster.workers.start(f"tcp://{far.address}:0", within=far.command)
+    topics = ("calls", "failures", "ordering", "ownership")
+    contract = Path(__file__).parents[1] / "python" / "contract"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command += [f"--basetemp={cluster.folder / 'inner'}"]
+    command += [contract / f"test_{topic}.py" for topic in topics]
+    env = os.environ | cluster.workers.env | {"CONTRACT_WORKER": address}
+    done = cluster.home.run(command, env=env, timeout=None)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert far.bytes_received > 1 << 20
+
+
+def test_procs_avoid_loopback_when_the_name_of_their_host_means_that(cluster):
+    def program(address):
+        actor = attach_to_workers(workers=[address]).spawn_procs().spawn("actor", Worker)
+        print(actor.run.call_one(os.getenv, "DANAUS_INTERFACE").get())
+
+    far = cluster.hosts[0]
+    cluster.workers.start("tcp://127.1:7000@tcp://0.0.0.0:7000", within=far.command)
+    assert finish(cluster.start(program, address="tcp://h1:7000")) == f"{far.address}\n"
 
 
 def test_a_torch_program_runs_across_hosts(cluster):

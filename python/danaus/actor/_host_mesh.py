@@ -170,6 +170,8 @@ class HostMesh(MeshTrait):
             raise RuntimeError(f"{self} has already been stopped or shut down")
         attachment.ended = True
         stops = [procs.stop("its hosts were stopped") for procs in attachment.spawned]
+        # They refer to it, and that cycle would keep its links open until a full collection.
+        attachment.spawned = []
 
         def finish() -> None:
             errors = [error for stop in stops if (error := stop.exception())]

@@ -3,6 +3,7 @@
 import io
 import marshal
 import pickle
+import sys
 from types import CodeType
 from typing import Any
 
@@ -12,6 +13,7 @@ from danaus import _actor
 
 # A smaller buffer is copied, so that a small array does not keep a whole message alive.
 _LARGE_BYTES = 1 << 16
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 class _LargeBytes:
@@ -53,12 +55,22 @@ def _load_storage(data: Any, dtype: Any) -> Any:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+def _load_code(python: str, data: bytes) -> Any:
+    """Another version's bytecode would load, and then crash the process or compute nonsense."""
+    if python != _PYTHON:
+        raise pickle.UnpicklingError(
+            f"code from Python {python} cannot run on Python {_PYTHON} ({sys.executable}): use one "
+            "minor version everywhere, or define it in a module that both sides import"
+        )
+    return marshal.loads(data)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is CodeType:
             # cloudpickle would drop the file's name, which tracebacks and the debugger need.
-            return marshal.loads, (marshal.dumps(obj),)
+            return _load_code, (_PYTHON, marshal.dumps(obj))
         if kind.__module__ == "torch.storage":
             # A tensor's memory goes as it is, and to the CPU. Torch would call `torch.save`.
             if kind.__name__ == "TypedStorage":

@@ -7,9 +7,11 @@ import signal
 import socket
 import stat
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from ipaddress import ip_address
 
 from danaus import _link
 from danaus.actor import _addresses, _shelter
@@ -56,6 +58,13 @@ class Server:
                 runtime.lender = None
                 raise
         self.address = f"tcp://{dialed}"
+        if place.fd < 0 and _is_hidden_loopback(place.bind):
+            name, _, port = place.bind.rpartition(":")
+            warnings.warn(
+                f"{name} means loopback on this machine, so no other can reach the worker: listen "
+                f"at tcp://0.0.0.0:{port}",
+                stacklevel=1,
+            )
 
     def _listen_on_machine(self, path: str) -> None:
         _remove_if_abandoned(path)
@@ -114,9 +123,17 @@ def _own_ip(host_and_port: str) -> str | None:
     return None
 
 
+def _is_hidden_loopback(host_and_port: str) -> bool:
+    """Debian and Ubuntu resolve a machine's own name to 127.0.1.1."""
+    name, ip = _addresses.host_of(host_and_port), _own_ip(host_and_port)
+    return bool(ip and ip != name and "localhost" not in name and ip_address(ip).is_loopback)
+
+
 def _environment(place: TcpAddress, dialed: str, trust: Trust) -> dict[str, str]:
     """What lets a proc's collectives and transfers reach other hosts."""
-    interface = _link.interface() or _own_ip(place.bind) or _own_ip(dialed)
+    interface = _link.interface() or _own_ip(place.bind)
+    if not interface and not _is_hidden_loopback(dialed):
+        interface = _own_ip(dialed)
     env = {"DANAUS_INTERFACE": interface or _link.guess_interface()}
     if trust.everyone:
         return env | {"DANAUS_TRUST_ALL_CONNECTIONS": "1"}

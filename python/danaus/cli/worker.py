@@ -41,9 +41,9 @@ def command(
     except ValueError as error:
         raise UsageError(f"--grace: {error}") from None
     trust = _addresses.Trust(trust_all_connections, str(key_file.absolute()) if key_file else None)
+    warnings.formatwarning = lambda message, *_, **__: f"danaus: warning: {message}\n"
     try:
         if trust.everyone and _addresses.is_tcp(listen):
-            warnings.formatwarning = lambda message, *_, **__: f"danaus: warning: {message}\n"
             _addresses.trust_everyone()
         _serving.serve(listen, trust, min(grace_ns / _durations.SECOND, 1e9), _announce)
     except (ValueError, OSError, NotImplementedError, DanausError) as error:

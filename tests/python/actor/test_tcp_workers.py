@@ -343,6 +343,35 @@ def test_attachments_that_are_dropped_leave_nothing(start_worker, tmp_path):
     run_program(program, tmp_path, address=worker.address, pid=worker.pid)
 
 
+def test_rounds_on_a_worker_leave_nothing_behind_at_either_end(start_worker, tmp_path):
+    def program(address, pid):
+        import gc
+
+        import psutil
+
+        def one_round():
+            hosts = attach_to_workers(workers=[address])
+            actor = hosts.spawn_procs().spawn("actor", Worker)
+            assert actor.run.call_one(len, bytes(1 << 19)).get() == 1 << 19
+            hosts.stop().get()
+
+        def counts():
+            ends = psutil.Process(), psutil.Process(pid)
+            return [count for end in ends for count in (end.num_fds(), end.num_threads())]
+
+        # A long program's collector may not come round for hours.
+        gc.disable()
+        kept = attach_to_workers(workers=[address]).spawn_procs().spawn("kept", Worker)
+        kept.rank.call_one().get()
+        before = counts()
+        for _ in range(12):
+            one_round()
+        wait_until(lambda: all(new <= old + 4 for old, new in zip(before, counts(), strict=True)))
+
+    worker = start_worker()
+    run_program(program, tmp_path, address=worker.address, pid=worker.pid)
+
+
 def test_attach_reaches_one_worker_through_another(start_worker, closed_port, tmp_path):
     def program(first, second, missing):
         attach(first.replace("127.0.0.1", "localhost"))
@@ -402,6 +431,12 @@ def test_ps_and_the_debugger_reach_procs_on_a_worker(start_worker, tmp_path):
     rows = [line.split()[1:] for line in output.splitlines()]
     assert ["patients[1]", f"{pid}@{host}", "running", "hold_the_gil", "0"] in rows
     assert "in hold_the_gil" in output.partition(f"Stacks of ward[1] (pid {pid} on {host})")[2]
+
+
+def test_a_name_that_means_loopback_gets_a_warning(start_worker):
+    # This short form stands in for a name, and needs no resolver.
+    worker = start_worker(listen="tcp://127.1:0")
+    assert "127.1 means loopback on this machine" in worker.stderr.readline()
 
 
 @pytest.mark.parametrize(

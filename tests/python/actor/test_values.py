@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from contract.helpers import Worker
-from danaus.actor import Actor, Channel, endpoint, send, this_proc
+from danaus.actor import Actor, ActorError, Channel, _pickling, endpoint, send, this_proc
 
 LARGE = 1 << 20
 
@@ -130,3 +130,11 @@ def test_calls_keep_no_reference_to_their_arguments(worker):
     for index in range(30):
         worker.run.call_one(len, values[index % 3]).get()
     assert [sys.getrefcount(value) for value in values] == before
+
+
+def test_code_from_another_python_is_refused_and_an_imported_function_is_not(worker, monkeypatch):
+    worker.rank.call_one().get()
+    monkeypatch.setattr(_pickling, "_PYTHON", "3.99")
+    with pytest.raises(ActorError, match=r"from Python 3\.99 cannot run on Python 3\.\d+ \("):
+        worker.run.call_one(lambda: None).get()
+    assert worker.run.call_one(os.path.basename, "a/b").get() == "b"

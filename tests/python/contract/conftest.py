@@ -1,4 +1,10 @@
-"""One test for each rule of the actor API. `make test-monarch` runs them on Monarch itself."""
+"""One test for each rule of the actor API. `make test-monarch` runs them on Monarch itself.
+
+With CONTRACT_WORKER=ADDRESS, the fixtures' procs are on that worker.
+"""
+
+import functools
+import os
 
 import cloudpickle
 import pytest
@@ -9,7 +15,7 @@ from contract.subject import ON_MONARCH  # before any import of danaus
 import danaus.actor
 import waiting
 from contract import helpers
-from danaus.actor import this_host
+from danaus.actor import attach_to_workers, this_host
 from danaus.config import configured
 
 if ON_MONARCH:
@@ -60,10 +66,20 @@ def faults(monkeypatch):
     assert ON_MONARCH or [fault.report() for fault in faults] == []
 
 
+@functools.cache
+def _worker(address):
+    return attach_to_workers(workers=[address]).slice(hosts=0)
+
+
+def _host():
+    address = os.environ.get("CONTRACT_WORKER")
+    return _worker(address) if address else this_host()
+
+
 @pytest.fixture(scope="module")
 def procs(_patient_timeouts):
     """Two by two procs that a file's tests share, so nothing on them may fail."""
-    procs = this_host().spawn_procs({"rows": 2, "gpus": 2})
+    procs = _host().spawn_procs({"rows": 2, "gpus": 2})
     yield procs
     procs.stop().get()
 
@@ -79,7 +95,7 @@ def new_procs(faults):
     spawned = []
 
     def spawn(per_host=None, **options):
-        spawned.append(this_host().spawn_procs(per_host, **options))
+        spawned.append(_host().spawn_procs(per_host, **options))
         return spawned[-1]
 
     yield spawn

@@ -184,10 +184,10 @@ def test_a_report_of_a_crash_has_the_host_pid_signal_and_last_words(new_procs, f
         os.kill(os.getpid(), signal.SIGKILL)
 
     actor = new_procs().spawn("crashing", Worker)
-    pid = actor.pid.call_one().get()
+    host, pid = actor.run.call_one(lambda: (socket.gethostname(), os.getpid())).get()
     actor.run.broadcast(crash)
     report = faults.take()[0].report()
-    for part in (socket.gethostname(), str(pid), "SIGKILL", "last words"):
+    for part in (host, str(pid), "SIGKILL", "last words"):
         assert part in report
 
 

@@ -12,7 +12,15 @@ import pytest
 from contract.helpers import Worker, fail, is_running, wait_for_exit
 from contract.marks import danaus_only
 from contract.programs import run_program
-from danaus.actor import Actor, SupervisionError, context, endpoint, this_host, this_proc
+from danaus.actor import (
+    Actor,
+    SupervisionError,
+    attach_to_workers,
+    context,
+    endpoint,
+    this_host,
+    this_proc,
+)
 from danaus.config import configure
 from waiting import wait_until
 
@@ -191,6 +199,8 @@ def test_a_killed_client_loses_its_actors_on_borrowed_procs(new_procs, journal, 
             def __cleanup__(self, exc):
                 Path(path).write_text("guest cleans up")
 
+        if worker := os.environ.get("CONTRACT_WORKER"):
+            attach_to_workers(workers=[worker]).initialized.get()
         pickle.loads(pickled_procs).spawn("guest", Guest).greet.call_one().get()
         os.kill(os.getpid(), signal.SIGKILL)
 
