@@ -38,3 +38,6 @@ def trust_everyone() -> None:
 def trusts_everyone() -> bool: ...
 def traffic() -> tuple[int, int]:
     """The bytes that this process has sent and received over TCP."""
+
+def memory_file(name: str, /) -> int:
+    """As `os.memfd_create`, which Pythons built for an old C library lack, such as conda's."""

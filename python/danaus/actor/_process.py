@@ -66,10 +66,10 @@ class Process:
 
     def install(self) -> None:
         global _process
+        _stacks.install()
         _process, _context.root = self, self.context
         sys.breakpointhook = _debug_hook.breakpointhook
         _logging.prefix_records()
-        _stacks.install()
 
     def configure(self) -> None:
         """Gives the node the settings that are now in force."""

@@ -7,6 +7,8 @@ that file among the process's descriptors, and so signals only processes that ex
 import faulthandler
 import os
 
+from danaus import _link
+
 FILE_NAME = "danaus-stacks"
 # SIGRTMIN + 7 with glibc. Spelled out, since importing `signal` would slow each proc's start.
 SIGNAL = 41
@@ -18,4 +20,4 @@ def install() -> None:
     global _installed_in
     if _installed_in != os.getpid():
         _installed_in = os.getpid()
-        faulthandler.register(SIGNAL, os.memfd_create(f"{FILE_NAME}-{os.getpid()}"))
+        faulthandler.register(SIGNAL, _link.memory_file(f"{FILE_NAME}-{os.getpid()}"))

@@ -2,6 +2,7 @@
 
 #include <netdb.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "link/stream.h"
 
@@ -116,6 +117,15 @@ static PyObject *traffic(PyObject *module, PyObject *unused) {
     return Py_BuildValue("KK", (unsigned long long)sent, (unsigned long long)received);
 }
 
+static PyObject *memory_file(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *name;
+    if (!PyArg_ParseTuple(arguments, "s", &name))
+        return NULL;
+    int fd = memfd_create(name, MFD_CLOEXEC);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 static PyMethodDef functions[] = {
     {"interface", interface, METH_VARARGS, NULL},
     {"join", join, METH_VARARGS, NULL},
@@ -127,6 +137,7 @@ static PyMethodDef functions[] = {
     {"trust_everyone", trust_everyone, METH_NOARGS, NULL},
     {"trusts_everyone", trusts_everyone, METH_NOARGS, NULL},
     {"traffic", traffic, METH_NOARGS, NULL},
+    {"memory_file", memory_file, METH_VARARGS, NULL},
     {0},
 };
 
