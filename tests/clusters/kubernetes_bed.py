@@ -135,7 +135,9 @@ class KubernetesBed(Stage):
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kube-")))
             self.kubeconfig = self._folder / "kubeconfig"
-            self._open(stack, [self._cgroup(stack, own) for own in _own_cgroups()])
+            cgroups = [self._cgroup(stack, own) for own in _own_cgroups()]
+            self._cgroups = dict(zip(_CONTROLLERS, cgroups, strict=True))
+            self._open(stack, cgroups)
             try:
                 self._start_control_plane()
                 self._start_node()
@@ -332,6 +334,17 @@ class KubernetesBed(Stage):
         self._daemon("kubelet", config=configuration, kubeconfig=self.kubeconfig, node_ip=_API)
         self._await("kubectl", "wait", "--for=condition=Ready", "node/node", "--timeout=5s")
         self._await("sh", "-c", "kubectl get node node -o jsonpath={.spec} | grep -qv taints")
+
+    def favour_newcomers(self, cpu_seconds):
+        """Containers that have used less get the cores first, as if they had a node of their own.
+
+        Among dozens of busy pods on a few cores, a start would take minutes.
+        """
+        cpu, accounts = self._cgroups["cpu"], self._cgroups["cpuacct"]
+        for container in cpu.glob("k8s.io/*/"):
+            with suppress(OSError):  # It has just ended.
+                used = int((accounts / container.relative_to(cpu) / "cpuacct.usage").read_text())
+                (container / "cpu.shares").write_text("1024" if used < cpu_seconds * 1e9 else "2")
 
     def kubectl(self, *words, **options):
         return self.run("kubectl", *words, **options)

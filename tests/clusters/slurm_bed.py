@@ -1,4 +1,4 @@
-"""A real Slurm on the test network: a head, and nodes h1 to h5 with two pretended GPUs each."""
+"""A real Slurm on the test network: a head, and nodes from h1 on with two pretended GPUs each."""
 
 import os
 import subprocess
@@ -37,20 +37,20 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 GresTypes=gpu
-NodeName=h[1-5] CPUs=4 RealMemory=1024 Gres=gpu:2
+NodeName=h[1-{nodes}] CPUs=4 RealMemory=1024 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=short Nodes=ALL MaxTime=5
 """
 
 
 class SlurmBed(Stage):
-    def __init__(self):
+    def __init__(self, size=5):
         need("slurmctld", "slurmd", "slurm-client", "munge")
         if reason := why_unavailable():
             raise Unavailable(reason)
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-            self.network = stack.enter_context(Network(6))
+            self.network = stack.enter_context(Network(1 + size))
             self.head, *nodes = self.network.hosts
             self.nodes = {node.name: node for node in nodes}
             self._dead = set(self.nodes)
@@ -71,7 +71,8 @@ class SlurmBed(Stage):
 
     def _configure(self):
         folder = self._folder
-        (folder / "slurm.conf").write_text(_CONFIGURATION.format(folder=folder))
+        configuration = _CONFIGURATION.format(folder=folder, nodes=len(self.nodes))
+        (folder / "slurm.conf").write_text(configuration)
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
         for index in range(2):
             (folder / f"gpu{index}").symlink_to(os.devnull)
