@@ -137,6 +137,8 @@ class KubernetesBed(Stage):
             self.kubeconfig = self._folder / "kubeconfig"
             cgroups = [self._cgroup(stack, own) for own in _own_cgroups()]
             self._cgroups = dict(zip(_CONTROLLERS, cgroups, strict=True))
+            # Or the whole cluster would get as much of a busy machine as one process does.
+            (self._cgroups["cpu"] / "cpu.shares").write_text("8192")
             self._open(stack, cgroups)
             try:
                 self._start_control_plane()

@@ -210,7 +210,8 @@ class RunInPod(Run):
 
 @pytest.mark.timeout(900)
 def test_training_goes_on_when_a_pod_is_deleted(team, tmp_path):
-    with RunInPod(team, tmp_path / HOSTILE, "--replicas", 2, *FLAGS) as run:
+    layout = ("--replicas", 2, "--hosts-per-replica", 2)
+    with RunInPod(team, tmp_path / HOSTILE, *layout, *FLAGS) as run:
         run.wait_for_commit([0, 1])
         pod = run.wait_for("proc_started", role="trainer", replica=1)["host"]
         before = team.kubectl("get", "pod", pod, "-o", "jsonpath={.metadata.uid}")

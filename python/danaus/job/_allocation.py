@@ -33,8 +33,8 @@ class Allocation:
         self._patience = Patience(timeout)
         self._addresses: list[str] = []
         self._replacing: set[int] = set()
-        # What the source knows a place by, where a replacement came but did not answer.
-        self._successors: dict[int, str] = {}
+        # The places, from the one whose host came first.
+        self._by_age: list[int] = []
         self._changed = threading.Condition()
 
     @property
@@ -44,6 +44,7 @@ class Allocation:
 
     def _start(self) -> None:
         self._addresses = self._source.start(self._patience)
+        self._by_age = list(range(len(self._addresses)))
         await_answers(self._addresses, self._patience)
 
     def replace(self, address: str) -> str:
@@ -54,16 +55,19 @@ class Allocation:
         """
         with self._changed:
             self._patience.check()
-            places = {n for n, each in enumerate(self._addresses) if each == address}
-            if not places - self._replacing:
+            # A dead host's address may already have gone to the successor of another.
+            places = (n for n in self._by_age if n not in self._replacing)
+            place = next((n for n in places if self._addresses[n] == address), None)
+            if place is None:
                 raise ValueError(f"{address} is not in the allocation, or is being replaced")
-            place = min(places - self._replacing)
             self._replacing.add(place)
         try:
-            old = self._successors.get(place, address)
-            new = self._successors[place] = self._source.replace(old, self._patience)
+            new = self._source.replace(place, self._patience)
             await_answers([new], self._patience)
-            self._addresses[place] = new
+            with self._changed:
+                self._addresses[place] = new
+                self._by_age.remove(place)
+                self._by_age.append(place)
             return new
         finally:
             with self._changed:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from danaus.job import _kube_objects as objects
-from danaus.job._kube_api import Api, KubeConfig, default_namespace, is_in_pod
+from danaus.job._kube_api import Api, KubeConfig, Unavailable, default_namespace, is_in_pod
 from danaus.job._kube_objects import Blueprint, Json
 from danaus.job._kube_pods import OwnPods, Worker
 from danaus.job._source import Options, Source, Wish
-from danaus.job._waiting import Patience
+from danaus.job._waiting import Patience, Pending
 
 # What a worker takes over from the pod that asks for it.
 _OF_POD = ("imagePullSecrets", "securityContext", "tolerations")
@@ -125,7 +125,7 @@ class KubernetesSource(Source):
         _check_shared(template, wish.shared)
         self._pods = OwnPods.planned(api, wish.name, Blueprint(wish.hosts, port, template))
         self._lock = threading.Lock()
-        self._serving: dict[str, tuple[int, Worker]] = {}
+        self._serving: dict[int, Worker] = {}
         self._given_up: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,23 +133,30 @@ class KubernetesSource(Source):
 
     def _await(self, ranks: range, patience: Patience, but: str | None = None) -> list[str]:
         workers = patience.until(lambda: self._pods.look(ranks, but))
-        self._serving |= {w.address: (rank, w) for rank, w in zip(ranks, workers, strict=True)}
+        self._serving.update(zip(ranks, workers, strict=True))
         return [worker.address for worker in workers]
 
     def start(self, patience: Patience) -> list[str]:
         self._pods.create(self._key, self._owner)
         return self._await(range(self._pods.size), patience)
 
-    def replace(self, address: str, patience: Patience) -> str:
-        rank, (_, pod) = self._serving[address]
+    def _give_up(self, pod: Json) -> Pending | None:
         api, node = self._pods.api, pod["spec"]["nodeName"]
-        with self._lock:
-            if node not in self._given_up:
-                avoiding = self._pods.blueprint.avoiding([*self._given_up, node])
-                api.patch("stateful_set", self._pods.name, avoiding)
-                self._given_up.append(node)
-        api.evict(pod)
-        return self._await(range(rank, rank + 1), patience, pod["metadata"]["uid"])[0]
+        try:
+            with self._lock:
+                if node not in self._given_up:
+                    avoiding = self._pods.blueprint.avoiding([*self._given_up, node])
+                    api.patch("stateful_set", self._pods.name, avoiding)
+                    self._given_up.append(node)
+            api.evict(pod)
+        except Unavailable as error:  # What took the pod may have taken an API server too.
+            return Pending(str(error))
+        return None
+
+    def replace(self, place: int, patience: Patience) -> str:
+        pod = self._serving[place].pod
+        patience.until(lambda: self._give_up(pod))
+        return self._await(range(place, place + 1), patience, pod["metadata"]["uid"])[0]
 
     def release(self) -> None:
         self._pods.delete()

@@ -96,26 +96,26 @@ class ProcessSource(Source):
     def __init__(self, wish: Wish, options: Options) -> None:
         options.finish()
         self._wish = wish
-        self._workers: dict[str, Detached] = {}
+        self._workers: dict[int, Detached] = {}
         self._lifeline: tuple[int, ...] = ()
 
-    def _start(self, count: int) -> list[str]:
+    def _start(self, places: Sequence[int]) -> list[str]:
         command = worker_command(
             sys.executable, key_file=self._wish.key.file(), quiet=True, lifeline=3
         )
         env = os.environ | {"DANAUS_INTERFACE": "127.0.0.1"}
-        launches = [(command, env | {"DANAUS_HOST_ID": secrets.token_hex(8)}) for _ in range(count)]
+        launches = [(command, env | {"DANAUS_HOST_ID": secrets.token_hex(8)}) for _ in places]
         started = _start_workers(launches, self._lifeline[0])
-        self._workers |= started
+        self._workers.update(zip(places, started.values(), strict=True))
         return list(started)
 
     def start(self, patience: Patience) -> list[str]:
         self._lifeline = os.pipe()
-        return self._start(self._wish.hosts)
+        return self._start(range(self._wish.hosts))
 
-    def replace(self, address: str, patience: Patience) -> str:
-        self._workers[address].kill()
-        return self._start(1)[0]
+    def replace(self, place: int, patience: Patience) -> str:
+        self._workers[place].kill()
+        return self._start([place])[0]
 
     def release(self) -> None:
         for worker in self._workers.values():

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -247,12 +248,12 @@ class SkyPilotSource(Source):
         # A cluster whose worker has ended goes by itself, even if the guardian cannot act.
         self._plan = _Plan(task, python or "python", port, wish.shared, {"down": True})
         self._numbers = itertools.count()
-        self._serving: dict[str, _Cluster] = {}
+        self._serving: dict[int, _Cluster] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_wish": self._wish}
 
-    def _hire(self, patience: Patience) -> str:
+    def _hire(self, place: int, patience: Patience) -> str:
         cluster = _Cluster(f"{self._wish.name}-{next(self._numbers)}", 1)
         try:
             cluster.launch(self._plan, self._wish.key, patience)
@@ -261,11 +262,11 @@ class SkyPilotSource(Source):
             with suppress(JobError):  # `release` tries again.
                 _take_down(cluster.name)
             raise
-        self._serving[address] = cluster
+        self._serving[place] = cluster
         return address
 
     def start(self, patience: Patience) -> list[str]:
-        hires = [_in_background(lambda: self._hire(patience)) for _ in range(self._wish.hosts)]
+        hires = [_in_background(partial(self._hire, n, patience)) for n in range(self._wish.hosts)]
         try:
             for hire in futures.as_completed(hires):
                 hire.result()
@@ -275,9 +276,9 @@ class SkyPilotSource(Source):
             raise
         return [hire.result() for hire in hires]
 
-    def replace(self, address: str, patience: Patience) -> str:
-        _take_down(self._serving[address].name)
-        return self._hire(patience)
+    def replace(self, place: int, patience: Patience) -> str:
+        _take_down(self._serving[place].name)
+        return self._hire(place, patience)
 
     def release(self) -> None:
         sky = _sky()

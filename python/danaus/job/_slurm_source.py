@@ -53,7 +53,7 @@ class SlurmSource(Source):
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._crews: dict[str, Crew] = {}
-        self._serving: dict[str, Crew] = {}
+        self._serving: list[Crew] = []
         # The latest is last.
         self._given_up: list[str] = []
 
@@ -113,7 +113,6 @@ class SlurmSource(Source):
                 if isinstance(found := crew.look(), Pending):
                     return found
                 addresses.append(found[0])
-                self._serving[found[0]] = crew
             return addresses
 
         return patience.until(look)
@@ -138,11 +137,12 @@ class SlurmSource(Source):
         self._post.open(self._wish.key)
         self._logs.mkdir(exist_ok=True)
         nodes = self._inside.nodes if self._inside else [None] * self._wish.hosts
-        return self._await([self._hire(node) for node in nodes[: self._wish.hosts]], patience)
+        self._serving = [self._hire(node) for node in nodes[: self._wish.hosts]]
+        return self._await(self._serving, patience)
 
-    def replace(self, address: str, patience: Patience) -> str:
-        self._dismiss(self._serving[address])
-        crew = self._hire()
+    def replace(self, place: int, patience: Patience) -> str:
+        self._dismiss(self._serving[place])
+        crew = self._serving[place] = self._hire()
         try:
             return self._await([crew], patience)[0]
         except JobError:

@@ -88,8 +88,8 @@ class Source(ABC):
         """The addresses of listening workers."""
 
     @abstractmethod
-    def replace(self, address: str, patience: Patience) -> str:
-        """Several may run at once. After an error, `address` may be given again."""
+    def replace(self, place: int, patience: Patience) -> str:
+        """`place` indexes what `start` gave. Several may run at once, and again after an error."""
 
     @abstractmethod
     def release(self) -> None:

@@ -5,13 +5,14 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from danaus.actor import attach_to_workers, this_host
 from danaus.errors import AuthenticationError
-from danaus.job import JobError, LocalJob, ProcessJob, allocate, exec_command
+from danaus.job import JobError, LocalJob, ProcessJob, _allocation, allocate, exec_command
 from running import is_gone
 from scenes import HOSTILE, Witness, on_each, scene_command
 from waiting import PATIENCE, wait_until
@@ -138,6 +139,15 @@ def replace_hosts():
 
 def test_an_allocation_replaces_hosts_and_ends_with_its_block(here):
     here.play(replace_hosts)
+
+
+def test_an_address_that_was_given_out_again_stands_for_its_first_holder(monkeypatch):
+    monkeypatch.setattr(_allocation, "await_answers", lambda *_: None)
+    successors = {0: "b", 1: "c"}
+    source = SimpleNamespace(start=lambda _: ["a", "b"], replace=lambda n, _: successors.pop(n))
+    allocation = _allocation.Allocation(source, "", None)
+    allocation._start()
+    assert [allocation.replace(address) for address in "ab"] == allocation.addresses == ["b", "c"]
 
 
 def hold_hosts():
