@@ -53,7 +53,7 @@ class SlurmBed(Stage):
             self.network = stack.enter_context(Network(1 + size))
             self.head, *nodes = self.network.hosts
             self.nodes = {node.name: node for node in nodes}
-            self._dead = set(self.nodes)
+            self._killed = set()
             self._configure()
             self._start_daemons()
             self._stack = stack.pop_all()
@@ -98,7 +98,12 @@ class SlurmBed(Stage):
         wait_until(lambda: self.attempt("munge", "-n", places[-1]).returncode == 0, "munge")
         self._daemon(self.head, "slurmctld", "-D", "-c")
         wait_until(lambda: ":6817" in " ".join(self.head.listening()), "slurmctld")
+        for name in self.nodes:
+            self._start_node(name)
         self.reset()
+
+    def _start_node(self, name):
+        self._daemon(self.nodes[name], "slurmd", "-D", "-c")
 
     def jobs(self):
         """The state of each job that is queued, running or ending."""
@@ -116,17 +121,25 @@ class SlurmBed(Stage):
     def kill_node(self, name):
         """Its daemon and all its jobs' processes die at once, and nobody tells Slurm."""
         self.nodes[name].kill()
-        self._dead.add(name)
+        self._killed.add(name)
 
     def reset(self):
         """Cancels all jobs and revives all nodes."""
         self.network.heal()
-        while self._dead:
-            self._daemon(self.nodes[self._dead.pop()], "slurmd", "-D", "-c")
+        while self._killed:
+            # Slurm would otherwise wait for minutes for the end of the node's jobs.
+            name = self._killed.pop()
+            self.run("scontrol", "update", f"nodename={name}", "state=down", "reason=killed")
+            self._start_node(name)
+            self.attempt("scontrol", "update", f"nodename={name}", "state=resume")
         if jobs := self.jobs():
             self.attempt("scancel", "--signal=KILL", "--full", *jobs)
             self.attempt("scancel", *jobs)
-        idle = ["idle"] * len(self.nodes)
-        wait_until(
-            lambda: self.run("sinfo", "-hN", "-p", "main", "-o", "%T").split() == idle, "idle nodes"
-        )
+        try:
+            wait_until(lambda: self._node_states() == ["idle"] * len(self.nodes), "idle nodes")
+        except AssertionError as error:
+            error.add_note(f"The nodes are {self._node_states()}, and the jobs {self.jobs()}")
+            raise
+
+    def _node_states(self):
+        return self.run("sinfo", "-hN", "-p", "main", "-o", "%T").split()
