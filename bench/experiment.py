@@ -22,10 +22,12 @@ DILOCO = ("--sync", "diloco", "--sync-every", 20)
 REAL_SIZES = ("--model", "llama3-8b", "--procs", 8, "--gpus", 8, "--join-timeout", "30m")
 # With many replicas to a core, any step may take long.
 SHRUNKEN = (
-    *("--model", "tiny", "--procs", 1, "--gpus", 0),
+    *("--model", "tiny", "--procs", 1, "--gpus", 0, "--lr", 1e-3),
     *("--hang-timeout", "10m", "--host-timeout", "10m"),
 )
 _Bed = TypeVar("_Bed")
+# Takes the folder and the flags for `danaus train`, and gives the exit status.
+_Way = Callable[[Path, list[str]], int]
 
 sys.path += [str(Path(__file__).parents[1] / "tests" / name) for name in ("clusters", "python")]
 
@@ -47,8 +49,7 @@ def until(run: Run, condition: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
-def arguments(description: str | None, name: str) -> tuple[argparse.Namespace, list[str]]:
-    """Its own flags, and those for `danaus train`."""
+def main(description: str | None, name: str, on_cluster: _Way, in_bed: _Way) -> int:
     parser = argparse.ArgumentParser(
         description=description,
         epilog="Other flags go to `danaus train`, in both runs.",
@@ -67,7 +68,10 @@ def arguments(description: str | None, name: str) -> tuple[argparse.Namespace, l
         ours.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"cannot make {ours.out}: {error.strerror}")
-    return ours, flags
+    try:
+        return (on_cluster if ours.cluster else in_bed)(ours.out, flags)
+    except KeyboardInterrupt:
+        return 130
 
 
 def bed_or_exit(make: Callable[[], _Bed]) -> _Bed:
@@ -102,6 +106,9 @@ def train(out: Path, flags: Sequence[object], harass: Callable[[Run], None] | No
             process.wait()
         except Ended:
             pass
+        except KeyboardInterrupt:
+            process.wait()  # It has had the same Ctrl-C, and is giving its hosts back.
+            raise
         finally:
             process.terminate()
     if process.returncode:

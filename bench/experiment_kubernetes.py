@@ -82,5 +82,4 @@ def in_bed(out: Path, flags: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    ours, others = experiment.arguments(__doc__, "kubernetes")
-    sys.exit((on_cluster if ours.cluster else in_bed)(ours.out, others))
+    sys.exit(experiment.main(__doc__, "kubernetes", on_cluster, in_bed))

@@ -3,6 +3,7 @@
 import random
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import experiment
@@ -21,6 +22,8 @@ IN_BED = (*experiment.SHRUNKEN, "--batch-size", 2, "--seq-len", 128)
 def kill_half(run: Run) -> None:
     """Halfway through the faults. That round's victim is among them, so just half are left."""
     until(run, lambda: len(run.events("fault_injected")) > FAULTS // 2)
+    quorums = partial(run.events, "quorum")
+    until(run, lambda: quorums()[-1]["replicas"] == quorums()[0]["replicas"])
     victim = run.events("fault_injected")[-1]["replica"]
     lives = {e["replica"]: e["incarnation"] for e in run.events("proc_started") if "rank" in e}
     others = random.Random(0).sample(sorted(lives.keys() - {victim}), len(lives) // 2 - 1)
@@ -68,5 +71,4 @@ def in_bed(out: Path, flags: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    ours, others = experiment.arguments(__doc__, "slurm")
-    sys.exit((on_cluster if ours.cluster else in_bed)(ours.out, others))
+    sys.exit(experiment.main(__doc__, "slurm", on_cluster, in_bed))
