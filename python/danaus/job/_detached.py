@@ -54,7 +54,7 @@ class Detached:
             *([] if keep is None else [(os.POSIX_SPAWN_DUP2, keep, 3)]),
         ]
         try:
-            pid = os.posix_spawnp(command[0], command, env, file_actions=actions, setsid=True)
+            pid = os.posix_spawnp(command[0], list(command), env, file_actions=actions, setsid=True)
         except OSError as error:
             raise JobError(f"cannot run {command[0]}: {error.strerror}") from None
         return cls.of(pid)

@@ -1,10 +1,10 @@
 """Gives hosts back when the process that holds them is killed (S2)."""
 
-import os
 import pickle
 import subprocess
 import sys
 
+from danaus import _link
 from danaus.job._key import environment_without_key
 from danaus.job._source import Source
 
@@ -19,7 +19,7 @@ with open(int(sys.argv[1]), "rb") as file:
 
 class Guardian:
     def __init__(self, source: Source) -> None:
-        with open(os.memfd_create("danaus-allocation"), "w+b") as file:
+        with open(_link.memory_file("danaus-allocation"), "w+b") as file:
             pickle.dump(source, file)
             file.seek(0)
             self._process = subprocess.Popen(

@@ -29,7 +29,7 @@ def write_private(path: Path, content: bytes) -> None:
 @functools.cache
 def _file_in_memory(content: bytes, pid: str) -> str:
     """It is on no disk, and goes with the process, however that ends."""
-    descriptor = os.memfd_create("danaus-key")
+    descriptor = _link.memory_file("danaus-key")
     os.fchmod(descriptor, 0o600)
     os.write(descriptor, content)
     return f"/proc/{pid}/fd/{descriptor}"
