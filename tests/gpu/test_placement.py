@@ -23,6 +23,10 @@ def masks(rocr=None, hip=None, cuda=None):
     return {f"{name}_VISIBLE_DEVICES": mask for name, mask in given.items() if mask is not None}
 
 
+def reports(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+
+
 @pytest.fixture
 def without_torch(tmp_path):
     """Importing it would take most of these tests' time."""
@@ -47,8 +51,20 @@ def test_four_procs_of_a_launch(tmp_path, without_torch, version, inherited, pro
     flags = ("--replicas", 4 // procs, "--procs", procs, script, tmp_path)
     with Run(tmp_path / "run", *flags, command="launch", env=env) as run:
         run.finish()
-    seen = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
-    assert seen == [[gpu, "=lo"] for gpu in expected]
+    assert reports(tmp_path) == [[gpu, "=lo"] for gpu in expected]
+
+
+@pytest.mark.parametrize("version", NEWEST)
+def test_a_preload_that_starts_the_driver_is_left_to_the_script(tmp_path, without_torch, version):
+    (tmp_path / "eager.py").write_text("from danaus import _device\n_device.open()")
+    (tmp_path / "idle.py").touch()
+    before = "import sys; assert 'idle' in sys.modules; import eager"
+    (script := tmp_path / "script.py").write_text(before + SCRIPT)
+    flags = ("--replicas", 3, "--preload", "eager", "--preload", "idle", script, tmp_path)
+    env = rigged(version, tmp_path) | without_torch
+    with Run(tmp_path / "run", *flags, command="launch", env=env) as run:
+        run.finish()
+    assert [gpu for gpu, _ in reports(tmp_path)] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("hidden", [masks(cuda="-1"), masks(rocr=""), masks(cuda="NoDevFiles")])

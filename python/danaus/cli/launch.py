@@ -15,6 +15,7 @@ from danaus.cli import _config, _hosts, _watching
 from danaus.cli.run import CONTEXT_SETTINGS, check_program
 from danaus.compat import install
 from danaus.errors import UsageError
+from danaus.launch import preloads
 from danaus.launch.script import Script
 from danaus.replicas import controller, faults
 from danaus.replicas.job import FaultPlan, Job
@@ -88,8 +89,8 @@ def command(
         replicas=replicas,
         procs=procs,
         work=partial(Script, program, directory.name),
-        preload=_preload(preload or []),
-        env=_environment(),
+        preload=(Script.__module__, "danaus.launch.warm"),
+        env=_environment() | preloads.environment(_preload(preload or [])),
         min_replicas=min_replicas,
         join_timeout=_duration("join_timeout", join_timeout),
         hang_timeout=_duration("hang_timeout", hang_timeout) if hang_timeout else None,
@@ -130,7 +131,7 @@ def _preload(modules: list[str]) -> tuple[str, ...]:
         package = module.partition(".")[0]
         if not package or find_spec(package) is None:
             raise UsageError(f"--preload: there is no module {module!r}")
-    return (Script.__module__, *(_TORCH_PRELOAD if find_spec("torch") else ()), *modules)
+    return (*(_TORCH_PRELOAD if find_spec("torch") else ()), *modules)
 
 
 def _environment() -> dict[str, str]:
