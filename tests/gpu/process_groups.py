@@ -4,8 +4,10 @@ Two members of a ProcessGroupNCCL, a thread each, on two GPUs if there are two. 
 they get what they should.
 """
 
+import os
 import socket
 import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from threading import Barrier, local
@@ -51,6 +53,8 @@ def exercise(rank, store, device):
         with pytest.raises(AbortedError):
             pending.wait()
         assert isinstance(group.errored(), AbortedError)
+    # A member that regrouped any sooner would fail that operation in another way.
+    both.wait()
     group.configure(f"{store}/second", "replica", rank, 2)
     group.allreduce([total := values(rank)]).wait()
     assert torch.equal(total, values(0) + values(1)) and group.errored() is None
@@ -78,7 +82,12 @@ def main():
     def member(rank):
         own.gpu = rank
         device = "cpu" if pretends else f"cuda:{rank % torch.cuda.device_count()}"
-        return exercise(rank, f"127.0.0.1:{store.port}", device)
+        try:
+            return exercise(rank, f"127.0.0.1:{store.port}", device)
+        except BaseException:
+            # The other member would wait for this one.
+            traceback.print_exc()
+            os._exit(1)
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(member, range(2))) == ["torchft-nccl"] * 2

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from waiting import PATIENCE
 
+PROGRAMS = Path(__file__).parent
 BUILD = Path(__file__).parents[2] / "build"
 VENDOR = BUILD / "vendor"
 PLATFORMS = {"cuda-12": "cuda", "cuda-13": "cuda", "hip-5": "rocm", "hip-7": "rocm"}
 NEWEST = ("cuda-13", "hip-7")
+APART = {"DANAUS_HOST_ID": "a host", "DANAUS_INTERFACE": "127.0.0.1"}
 
 
 def standins(version, build="dev"):

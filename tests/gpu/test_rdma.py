@@ -2,7 +2,7 @@
 
 import pytest
 
-from rigging import NEWEST, evaluate, rigged
+from rigging import APART, NEWEST, evaluate, rigged
 
 PROGRAM = """
 import ctypes, multiprocessing, os, random, warnings
@@ -59,7 +59,6 @@ result.append(pipe.send(3) or pipe.recv())
 buffer.write_from(block_of(noise(4, BLOCK)) + START).get()
 result.append(pipe.send(4) or pipe.recv())
 """
-APART = {"DANAUS_HOST_ID": "a host", "DANAUS_INTERFACE": "127.0.0.1"}
 
 
 @pytest.mark.parametrize("version", NEWEST)

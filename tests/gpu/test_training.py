@@ -1,15 +1,14 @@
 """`danaus train` on pretended GPUs: Danaus's own paths, with torch's kernels on the CPU."""
 
 import sys
-from pathlib import Path
 
-from rigging import rigged, run
+from rigging import PROGRAMS, rigged, run
 from running import QUICK, clean_digest
 from scenarios import DETOUR, logs_of, train_through_faults
 
 
 def pretending(version, folder, **more):
-    return rigged(version, folder, PYTHONPATH=str(Path(__file__).with_name("pretence")), **more)
+    return rigged(version, folder, PYTHONPATH=str(PROGRAMS / "pretence"), **more)
 
 
 def test_the_library_carries_the_gradients_through_a_kill_and_a_nan(tmp_path):
@@ -34,7 +33,7 @@ def test_diloco_on_one_shared_gpu(tmp_path):
 
 
 def test_process_group_nccl(tmp_path):
-    program = Path(__file__).with_name("process_groups.py")
+    program = PROGRAMS / "process_groups.py"
     assert (
         DETOUR not in run(sys.executable, program, "pretend", env=rigged("hip-7", tmp_path)).stderr
     )

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "../c/rma/stand_in/stand_in.h"
-#include "device/device.h"
+#include "device/ferry.h"
 #include "rma/fabric.h"
 #include "standins/machine.h"
 
@@ -76,9 +76,10 @@ int main(void) {
     rig_choose(DN_PATH_VERBS);
     if (dn_fabric_get()->flaw || dn_device_open(&gpu))
         return 1;
-    /* The pinned buffers of large copies are pooled, and here each holds a descriptor. */
-    unsigned char *zeros = calloc(1, BLOCK_BYTES);
-    gpu->free(0, to_device(zeros));
-    free(zeros);
+    /* Each end of a transfer may need one. They are pooled, and here each holds a descriptor. */
+    dn_ferry *ours, *theirs;
+    if (dn_ferry_borrow(gpu, 0, &ours) || dn_ferry_borrow(gpu, 0, &theirs) ||
+        dn_ferry_return(ours, DANAUS_OK) || dn_ferry_return(theirs, DANAUS_OK))
+        return 1;
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -171,7 +171,7 @@ static feed start_on_device(const crew *team, const call *made, size_t rank, con
     lay_out(own, made, team->size, rank, memory);
     OK(gpu->stream_create(device, &supply.stream));
     if (made->in_place)
-        keep_busy(device, supply.stream);
+        keep_busy(device, supply.stream, memory, own->size);
     OK(gpu->copy(device, memory, supply.source, own->size, supply.stream));
     OK(gpu->event_create(device, &own->operation.ready));
     OK(gpu->event_record(device, own->operation.ready, supply.stream));

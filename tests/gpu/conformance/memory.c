@@ -97,7 +97,7 @@ static void an_event_orders_two_streams(void) {
     OK(gpu->stream_create(device, &writer));
     OK(gpu->stream_create(device, &reader));
     OK(gpu->event_create(device, &written));
-    keep_busy(device, writer);
+    keep_busy(device, writer, memory, MIB / 4);
     OK(gpu->zero(device, memory, MIB / 2, writer));
     OK(gpu->event_record(device, written, writer));
     OK(gpu->stream_wait(device, reader, written));

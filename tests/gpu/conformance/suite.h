@@ -31,8 +31,9 @@ void leave_out(const char *why);
 uint8_t *pattern(size_t size, uint64_t seed);
 void *to_device(int device, const void *data, size_t size);
 bool device_holds(const void *memory, const void *expected, size_t size);
-/* Queues enough on the stream that what follows it is still waiting when the call returns. */
-void keep_busy(int device, dn_device_stream *stream);
+/* Queues enough on the stream that what follows it is still waiting when the call returns. It
+ * zeroes the front of `scratch`. */
+void keep_busy(int device, dn_device_stream *stream, void *scratch, size_t size);
 
 /* The other process of a test, which is this program again. */
 int help_with_sharing(const char *kind);

@@ -1,13 +1,12 @@
 """What `make test-gpu` runs on real GPUs, through torch. With none, it fails."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
 from danaus import _gpu
 from danaus._gpu import masks, survey
-from rigging import run
+from rigging import APART, PROGRAMS, run
 from running import QUICK, clean_digest, train
 from scenarios import DETOUR, logs_of, train_through_faults
 
@@ -34,8 +33,13 @@ def test_exact_mode_ends_as_if_nothing_had_happened(tmp_path):
 
 
 def test_process_group_nccl(gpus):
-    said = run(sys.executable, Path(__file__).parents[1] / "process_groups.py", env={}).stderr
+    said = run(sys.executable, PROGRAMS / "process_groups.py", env={}).stderr
     assert (DETOUR in said) == (gpus == 1)
+
+
+@pytest.mark.parametrize("where", [{}, APART], ids=["one host", "apart"])
+def test_rdma_on_tensors(where):
+    run(sys.executable, PROGRAMS / "buffers.py", "cuda", env=where)
 
 
 def test_diloco_saves_resumes_and_exports(tmp_path, gpus):
