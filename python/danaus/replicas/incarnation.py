@@ -176,6 +176,8 @@ class Incarnation:
                     primary = [raised for raised in answers if raised and not raised.secondary]
                     if primary:
                         return min(primary, key=lambda raised: raised.at)
+                    if self.dismissed and all(answers):
+                        break  # They have left as they were told to, so no other cause will come.
                     await asyncio.sleep(0.01)
         return first
 
