@@ -123,3 +123,11 @@ def looks_at_modules():
 
 def test_neither_client_nor_proc_loads_a_heavy_library(tmp_path):
     run_program(looks_at_modules, tmp_path)
+
+
+def test_a_python_that_was_built_for_an_old_c_library_will_do(tmp_path):
+    def program():
+        vars(os).pop("memfd_create", None)
+        assert this_host().spawn_procs().initialized.get()
+
+    run_program(program, tmp_path)

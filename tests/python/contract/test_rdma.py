@@ -7,6 +7,7 @@ import torch
 
 from contract.helpers import Worker
 from contract.marks import danaus_only
+from contract.subject import ON_MONARCH
 from danaus import rdma
 from danaus.actor import Actor, endpoint
 from danaus.config import configured
@@ -111,7 +112,7 @@ def test_a_view_of_a_tensor_is_its_bytes_and_no_others(reader):
 def test_the_handle_is_small_and_describes_the_buffer(owner):
     assert len(pickle.dumps(RDMABuffer(torch.zeros(1 << 20)))) < 4096
     buffer = owner.buffer.call_one().get()
-    assert "test_the_handle" in buffer.owner
+    assert ("rdma_manager" if ON_MONARCH else "test_the_handle") in buffer.owner
     assert buffer.backend == rdma.get_rdma_backend()
 
 
