@@ -61,13 +61,17 @@ test-install: dist
 	scripts/try-install $(FROM)
 
 # The GPU paths with no GPU: on the vendors' real headers and libraries, and on stand-ins.
-.PHONY: vendor test-devices test-gpu
+.PHONY: vendor test-devices test-rocm test-gpu
 vendor: setup
 	@scripts/vendor
 
 test-devices: vendor build/asan/build.ninja build/tsan/build.ninja
 	@for build in dev asan tsan; do ninja -C build/$$build --quiet standins gpu_conformance || exit; done
 	$(FIXED_LAYOUT) $(PYTEST) tests/gpu --ignore tests/gpu/hardware
+
+# The real HIP 7 and RCCL, with no GPU.
+test-rocm: setup
+	scripts/try-rocm
 
 # On a machine with a GPU. It needs no network and no .venv: see docs/gpus.md.
 test-gpu:

@@ -6,6 +6,7 @@ import resource
 import shutil
 from collections.abc import Iterator
 
+from danaus import _link
 from danaus._doctor import Finding
 
 _ENOUGH = 1 << 30
@@ -56,7 +57,7 @@ def _locked_memory(matters: bool) -> Finding:
 def _shared_memory() -> Finding:
     """Danaus's own is in memory files. NCCL and torch's data loaders use /dev/shm."""
     try:
-        with open(os.memfd_create("danaus-doctor"), "r+b") as file:
+        with open(_link.memory_file("danaus-doctor"), "r+b") as file:
             os.posix_fallocate(file.fileno(), 0, _TRIAL_BYTES)
             mmap.mmap(file.fileno(), _TRIAL_BYTES).close()
     except OSError as error:

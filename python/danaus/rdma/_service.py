@@ -82,6 +82,7 @@ S = TypeVar("S", bound=_Closable)
 class _OnePerProcess(Generic[S]):
     def __init__(self, start: Callable[[], S]) -> None:
         self._start = start
+        self.started: S | None
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
         # No thread may touch memory while the interpreter frees it.
@@ -95,7 +96,7 @@ class _OnePerProcess(Generic[S]):
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self.started: S | None = None
+        self.started = None
 
     def _close(self) -> None:
         if self.started is not None:

@@ -237,7 +237,12 @@ static void compare_each_kind(const crew *team, bool direct, size_t length) {
 static void pinned_buffers_give_the_bits_of_the_host(void) {
     crew team = gather(MEMBERS, false);
     compare_each_kind(&team, false, 0);
+#ifdef __SANITIZE_THREAD__
+    /* Each kind would take it seconds, and all share one pipeline. */
+    compare_each_kind(&team, false, SHORT);
+#else
     compare_each_kind(&team, false, LONG);
+#endif
     compare(&team, (call){DN_ALLREDUCE_TREE, DN_FLOAT32, DN_AVERAGE, .length = LONG});
     compare(&team, (call){DN_ALLREDUCE_QUANTIZED, DN_FLOAT32, DN_AVERAGE, .length = SHORT});
     compare(&team, (call){DN_ALLREDUCE_QUANTIZED, DN_BFLOAT16, DN_SUM, SHORT, .weighted = true});
