@@ -115,12 +115,14 @@ def command(
     config: _config.Config = None,
     out: Annotated[str | None, _option("DIR", "The run directory.", "runs/<time>")] = None,
 ) -> int:
-    """Train a Llama on replicas that survive faults."""
+    """Train a language model on replicas that survive faults."""
     _extras.require("train", "training")
+    folder = None if out is None else Path(_path("out", out))
+    tensorboard |= bool(resume and folder and os.path.isdir(folder / "tensorboard"))
     if tensorboard:
         _extras.require("tensorboard", "--tensorboard")
     access = _watching.access(dashboard, dashboard_port)
-    with prepared(None if out is None else Path(_path("out", out)), **_given(context)) as settings:
+    with prepared(folder, **_given(context)) as settings:
         from danaus.train.run import run
 
         _config.record(settings.out, settings.flags() | {"tensorboard": tensorboard})

@@ -73,8 +73,10 @@ def _tail(path: Path) -> str:
 
 def _eval_loss(history: History) -> float | None:
     with suppress(OSError, LookupError, TypeError, ValueError):
-        loss = float(json.loads((history.out / "summary.json").read_bytes())["eval_loss"])
-        if math.isfinite(loss):
+        summary = json.loads((history.out / "summary.json").read_bytes())
+        # A run that was resumed has the summary of its earlier end.
+        is_stale = history.evaluations and history.evaluations[-1][1] > summary["steps"]
+        if math.isfinite(loss := float(summary["eval_loss"])) and not is_stale:
             return loss
     return history.evaluations[-1][2] if history.evaluations else None
 

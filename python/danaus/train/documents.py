@@ -34,6 +34,9 @@ _LITTER = ("__macosx", "desktop.ini", "thumbs.db")
 _LIKE_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SPREAD_OVER_LINES = re.compile(r"\s*(\[|\{\s*\n)")
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
+# What cannot be decoded as UTF-16 or UTF-32 becomes this, so that its line can be named.
+_MARK_BROKEN, _BROKEN = "danaus.mark_broken", "\ud800"
+codecs.register_error(_MARK_BROKEN, lambda error: (_BROKEN, getattr(error, "end", 0)))
 
 
 def files_of(path: Path, skip: Path) -> list[Path]:
@@ -73,12 +76,13 @@ def read(path: Path, file: io.BufferedReader, field: str) -> Pieces:
         start = file.peek(_HEAD_BYTES)
         encoding = next(name for mark, name in _ENCODINGS.items() if start.startswith(mark))
         head = start.decode(encoding, "ignore")
-        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        errors = "surrogateescape" if encoding == "utf-8-sig" else _MARK_BROKEN
+        text = io.TextIOWrapper(file, encoding, errors)
         if not _holds_records(suffix, head, field):
             yield from _plain(path, text)
             return
-        records = _Values(path, text) if _SPREAD_OVER_LINES.match(head) else _lines(path, text)
-        for line, record in records:
+        is_spread = suffix == ".json" or _SPREAD_OVER_LINES.match(head)
+        for line, record in _Values(path, text) if is_spread else _lines(path, text):
             yield from _document(f"--data {path}, line {line}", record, field)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UsageError(f"--data {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -88,7 +92,10 @@ def _holds_records(suffix: str, head: str, field: str) -> bool:
     if suffix in (".json", ".jsonl", ".ndjson"):
         return True
     has_field = re.search(rf'"{re.escape(field)}"\s*:', head)
-    return bool(_LIKE_RECORDS.match(head) and (has_field or not suffix))
+    first, ended, _ = head.lstrip().partition("\n")
+    # A first line that is longer than the head is taken to end as it begins.
+    is_object = first.startswith("{") and (first.rstrip().endswith("}") or not ended)
+    return bool(_LIKE_RECORDS.match(head) and (has_field or is_object or not suffix))
 
 
 def _plain(path: Path, text: io.TextIOBase) -> Pieces:
@@ -231,5 +238,7 @@ def _check_text(path: Path, line: int, piece: str) -> None:
         except UnicodeEncodeError as error:
             at = error.start
             cause = f"byte 0x{ord(piece[at]) & 0xFF:02x} is not UTF-8"
+            if piece[at] == _BROKEN:
+                cause = "a character is broken or cut off"
     line += piece.count("\n", 0, at)
     raise UsageError(f"--data {path}, line {line}: {cause}; save it as UTF-8 text")

@@ -54,7 +54,9 @@ class Optimizer:
 
         Changes nothing, and gives False, if the gradient is not finite. It waits for no GPU.
         """
-        gradients = [shard(p.grad) for p in self._parameters if p.grad is not None]
+        # A part of a model that text does not reach, such as a vision tower, has no gradient.
+        used = {at: shard(p.grad) for at, p in enumerate(self._parameters) if p.grad is not None}
+        gradients = list(used.values())
         norm = self._norm(gradients)
         finite = norm.isfinite()
         # The kernel divides by this in the same pass, which clips for nothing.
@@ -64,10 +66,10 @@ class Optimizer:
         if norm.is_cpu and norm <= self._clip:
             divisor = None
         adamw(
-            self._weights,
+            [self._weights[at] for at in used],
             gradients,
-            self.means,
-            self.squares,
+            [self.means[at] for at in used],
+            [self.squares[at] for at in used],
             [],
             list(torch.full((len(gradients),), float(step), device=norm.device).unbind()),
             fused=True,

@@ -44,14 +44,18 @@ def describe(name: str, copy: Path) -> Preset:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         if not (model.can_generate() and _is_causal(config, model)):
-            raise UsageError(f"--model {name} is not a causal language model")
+            raise UsageError(
+                f"--model {name} is not a causal language model: it was saved as "
+                f"{', '.join(config.architectures or ['another kind'])}, not {type(model).__name__}"
+            )
         text, count = config.get_text_config(), sum(p.numel() for p in model.parameters())
         longest = getattr(text, "max_position_embeddings", None)
+        heads = getattr(text, "num_attention_heads", 1)
         return Preset(
             width=text.hidden_size,
             layers=len(layers_of(model)),
-            heads=text.num_attention_heads,
-            kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
+            heads=heads,
+            kv_heads=getattr(text, "num_key_value_heads", None) or heads,
             ffn=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
             vocabulary=text.vocab_size,
             batch_size=1,

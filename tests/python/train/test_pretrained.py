@@ -74,6 +74,24 @@ def test_it_trains_from_its_weights_and_tokens(tmp_path, tokenizer, kind, procs)
     assert AutoTokenizer.from_pretrained(out / "model")(crew.TEXT) == tokenizer(crew.TEXT)
 
 
+def test_dropout_changes_no_bit_in_exact_mode(tmp_path, tokenizer):
+    save(tmp_path / "base", GPT2Config(**SHAPE), tokenizer)
+    flags = {"model": str(tmp_path / "base"), "steps": 2, "exact": True, "microbatches": 2}
+    one = crew.train(tmp_path / "one", **flags, replicas=1, eval_every=1)
+    two = crew.train(tmp_path / "two", **flags, replicas=2)
+    assert one.results[0] == two.results[0] == two.results[1]
+
+
+def test_weights_that_get_no_gradient_are_left_alone(tmp_path, tokenizer):
+    first = save(tmp_path / "base", GPT2Config(**SHAPE, add_cross_attention=True), tokenizer)
+    flags = {"model": str(tmp_path / "base"), "steps": 2, "sync": "diloco", "sync_every": 2}
+    crew.train(tmp_path / "run", **flags, replicas=2)
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
+    for name, weight in first.named_parameters():
+        is_unused = "crossattention" in name or "cross_attn" in name
+        assert torch.equal(weight, trained.get_parameter(name)) == is_unused, name
+
+
 def test_a_long_text_is_cut_where_that_changes_no_token(tokenizer):
     text = crew.TEXT.replace(".\n", ".\n\n  ") * 10
     encode = corpus.Tokenizing(tokenizer.backend_tokenizer, 0, 4)
