@@ -11,7 +11,9 @@ import pytest
 from by_hand import Workers
 from danaus.replicas.faults import KINDS
 from running import ENDLESS, QUICK, Run, clean_digest, gated, is_gone, train
-from waiting import wait_until
+from waiting import PATIENCE, wait_until
+
+pytestmark = pytest.mark.timeout(1200)
 
 EXACT = ("--exact", "--microbatches", 4, *QUICK)
 # No host is given up on a machine that merely stalls.
@@ -63,7 +65,7 @@ def test_a_replica_follows_its_hosts_fate(tmp_path, workers):
         assert run.of("host_preempted", address=second)
         assert run.of("replica_left", replica=1)
         assert not run.of("proc_failed")
-        assert workers.processes[second].wait(60) == 0
+        assert workers.processes[second].wait(PATIENCE) == 0
 
         # The agent alone: the worker starts another, and the replica restarts in place.
         agents = {event["pid"] for event in run.of("proc_started", role="agent")}
@@ -127,6 +129,21 @@ def test_a_script_spans_hosts_with_torchruns_variables(tmp_path, workers):
     sizes = {(each["WORLD_SIZE"], each["LOCAL_WORLD_SIZE"], each["sum"]) for each in seen}
     assert sizes == {("4", "2", 0 + 1 + 2 + 3)}
     assert len(run.of("proc_started", role="agent")) == 3
+
+
+def test_a_script_that_saves_at_a_notice_goes_on_when_a_host_is_back(tmp_path, workers):
+    script = Path(__file__).with_name("saving_script.py")
+    address = workers.start()
+    flags = (*hosts(address), "--replicas", 1, "--join-timeout", "10m", script, tmp_path)
+    with Run(tmp_path / "run", *flags, command="launch", env=workers.env) as run:
+        run.wait_for("commit")
+        workers.processes[address].send_signal(signal.SIGTERM)
+        run.wait_for("replica_waiting")
+        assert workers.processes[address].wait(PATIENCE) == 0
+        workers.start(address)
+        run.finish(0)
+    assert [event["incarnation"] for event in run.of("replica_finished")] == [2]
+    assert not run.of("proc_failed")
 
 
 def test_a_run_ends_when_no_host_is_left(tmp_path, workers):

@@ -6,6 +6,8 @@ from by_hand import Workers
 from network import network_or_skip
 from running import ENDLESS, QUICK, Run, clean_digest
 
+pytestmark = pytest.mark.timeout(1200)
+
 EXACT = ("--exact", "--microbatches", 4, *QUICK)
 ALL = [0, 1, 2, 3]
 GRADIENT_BYTES = 3_400_000
@@ -24,7 +26,7 @@ def test_no_fault_of_the_network_changes_a_bit(tmp_path):
         *hosts, head = network.hosts
         addresses = [workers.start(f"tcp://{host.name}:0", within=host.command) for host in hosts]
         # A slow machine may look silent too, and lose every holder. A checkpoint makes up for it.
-        timeouts = ("--hang-timeout", "4s", "--host-timeout", "8s", "--checkpoint-every", 20)
+        timeouts = ("--hang-timeout", "4s", "--host-timeout", "8s", "--checkpoint-every", 5)
         flags = ("--hosts", ",".join(addresses), *EXACT, *ENDLESS, *timeouts)
         with Run(tmp_path / "run", *flags, env=workers.env, within=head.command) as run:
 
@@ -35,6 +37,7 @@ def test_no_fault_of_the_network_changes_a_bit(tmp_path):
             before, first = hosts[0].bytes_sent, run.wait_for_commit(ALL)
             run.wait_for("commit", step=first["step"] + 5)
             assert hosts[0].bytes_sent - before > 5 * GRADIENT_BYTES
+            run.wait_for("checkpoint")
 
             # All still reach the Lighthouse, which has to choose a side.
             network.partition(hosts[:2], hosts[2:])
@@ -54,8 +57,9 @@ def test_no_fault_of_the_network_changes_a_bit(tmp_path):
             commit_by(run, lambda replicas: replicas <= {2, 3})
             recover()
 
+            losses = len(run.of("host_lost", address=addresses[1]))
             network.silence(hosts[1])
-            run.wait_for("host_lost", address=addresses[1])
+            run.until(lambda: run.of("host_lost", address=addresses[1])[losses:], "its loss")
             run.wait_for_commit([0, 2, 3])
             recover()
 
@@ -88,7 +92,8 @@ def test_one_setting_chooses_among_a_hosts_addresses(tmp_path):
         flags = ("--hosts", ",".join(addresses), "--replicas", 2, *QUICK, *ENDLESS)
         faults = ("--fault", "kill", "--fault-every", "50ms", "--max-faults", 1)
         with Run(tmp_path / "run", *flags, *faults, env=workers.env, within=head.command) as run:
-            heal = run.wait_for("heal")
+            killed = run.wait_for("fault_injected")["t"]
+            heal = run.until(lambda: [h for h in run.of("heal") if h["t"] > killed], "a heal")[0]
             run.wait_for_commit([0, 1])
             run.interrupt()
             run.finish(130)

@@ -90,20 +90,33 @@ class Joiner:
     def _await_holders(self) -> None:
         """In the quorum, a replica that a partition keeps from another would hold them all up."""
         deadline = time.monotonic() + _PARTITION_SECONDS
-        while not self._siblings.all(not (cause := self._why_cut_off())):
-            if not self._siblings.all(time.monotonic() < deadline):
-                raise PeerError(f"this replica cannot heal: {cause or 'another rank is cut off'}")
-            time.sleep(_REDIAL_SECONDS)
+        # These pin nothing, or donors would keep results and expect a replay.
+        probes: dict[tuple[int, int], _heal.Source] = {}
+        try:
+            while not self._siblings.all(not (cause := self._why_cut_off(probes))):
+                if not self._siblings.all(time.monotonic() < deadline):
+                    raise PeerError(f"this replica cannot heal: {cause or 'a rank is cut off'}")
+                time.sleep(_REDIAL_SECONDS)
+        finally:
+            for probe in probes.values():
+                probe.close()
 
-    def _why_cut_off(self) -> str:
-        if self._link.latest().finished is not None:
-            return ""
-        for name, source in list(self._connect().items()):
+    def _why_cut_off(self, probes: dict[tuple[int, int], _heal.Source]) -> str:
+        plan = self._link.latest()
+        sources: list[tuple[tuple[int, int], _heal.Source]] = []
+        for peer in holders(plan, self._rank) if plan.finished is None else []:
+            name = peer.replica, peer.incarnation
+            # All are dialled before any is awaited. One that refuses at once is dead, not cut off.
+            with suppress(DanausError):
+                if name not in self._sources and name not in probes:
+                    probes[name] = _heal.Source(Card.decode(peer.data).outlet)
+                sources.append((name, self._sources.get(name) or probes[name]))
+        for name, source in sources:
             try:
                 if not source.reach(_REACH_SECONDS):
                     return f"replica {name[0]} does not answer"
             except PeerError as error:
-                self._sources.pop(name).close()
+                (self._sources if name in self._sources else probes).pop(name).close()
                 return f"replica {name[0]} cannot be reached: {error}"
         return ""
 

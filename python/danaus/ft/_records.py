@@ -107,6 +107,11 @@ class HealReport:
     waited: float
     """Seconds for which it was in the quorum without the state. The others wait no longer."""
 
+    @property
+    def rate(self) -> float:
+        """Bytes a second, over the whole heal."""
+        return self.bytes / self.seconds
+
 
 @dataclass(frozen=True)
 class Replay:

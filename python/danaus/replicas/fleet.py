@@ -15,8 +15,8 @@ from danaus.replicas.host import Host, HostError
 from danaus.replicas.job import Job
 from danaus.replicas.record import Record
 
-_RETRY_SECONDS = 1.0
-# Hosts in a row that a scheduler may fail to deliver, before their place is left empty.
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 300.0
+# Hosts in a row that a scheduler may fail to deliver, before the run stops counting on one.
 _REPLACEMENTS = 3
 
 
@@ -135,7 +135,7 @@ class Fleet:
             self._empty_since[place] = time.monotonic()
             self._duties.announce_change()
             host = await (self._replace if self._supply else self._await_return)(place, host)
-            del self._empty_since[place]
+            self._empty_since.pop(place, None)
 
     async def _end_of(self, host: Host) -> str:
         """Waits until the host is lost, or is leaving and has no replica left."""
@@ -157,18 +157,21 @@ class Fleet:
             for task in (loss, notice, vacated):
                 task.cancel()
 
-    async def _replace(self, place: int, old: Host) -> Host | None:
+    async def _replace(self, place: int, old: Host) -> Host:
         assert self._supply
         replace, address = self._supply.replace, old.address
-        for _ in range(_REPLACEMENTS):
+        failures, pause = 0, _RETRY_SECONDS
+        while True:
             try:
                 address = await in_thread(partial(replace, address))
                 return await self._open(place, address)
             except Exception as error:
                 self.last_loss = f"no host replaces {old}: {error}"
                 self._record.note("warning", cause=self.last_loss)
-            await asyncio.sleep(_RETRY_SECONDS)
-        return None
+            if (failures := failures + 1) == _REPLACEMENTS:
+                del self._empty_since[place]
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
     async def _await_return(self, place: int, old: Host) -> Host | None:
         if old.retired.done():

@@ -1,7 +1,7 @@
 """Escalation: a replica restarts in place while it can, and moves when its host will not do."""
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from danaus.replicas.duties import Duties
@@ -25,13 +25,14 @@ class Housing:
         self._searches: dict[int, asyncio.Task[None]] = {}
         self._hosts: dict[int, list[Host]] = {}
         """Where each replica's latest incarnation was placed, in the order of its ranks."""
-        self._moves = Counter[int]()
+        self._moves: dict[int, list[int]] = defaultdict(list)
+        """Which of its hosts each replica has changed since its last commit, by their order."""
 
     def place(self, replica: Replica) -> None:
         """Answers a supervisor that is about to start an incarnation."""
         self._stop_search(replica)
         if replica.proven:
-            del self._moves[replica.number]
+            self._moves[replica.number].clear()
         self._searches[replica.number] = self._duties.start(self._search(replica))
 
     def release(self, replica: Replica) -> None:
@@ -46,33 +47,37 @@ class Housing:
         assert failure is not None
         if others and all(other.first_failure for other in others):
             return False
-        host = self.host_of(replica, failure.rank)
+        hosts, moves = self._hosts[replica.number], self._moves[replica.number]
+        which = (replica.last_failure or failure).rank // self._job.procs
+        if which in moves:
+            # That did not help, and an eviction blames rank 0 whichever rank was at fault.
+            which = (which + 1) % len(hosts)
         cause = f"replica {replica.number} kept failing there, first with {failure.cause}"
-        if self._moves[replica.number] == _MOST_MOVES:
+        if len(moves) == _MOST_MOVES or not self._fleet.shun(replica.number, hosts[which], cause):
             return False
-        if not self._fleet.shun(replica.number, host, cause):
-            return False
-        self._moves[replica.number] += 1
+        moves.append(which)
         return True
 
     def host_of(self, replica: Replica, rank: int) -> Host:
         return self._hosts[replica.number][rank // self._job.procs]
 
-    def threatened(self) -> list[Replica]:
-        """Replicas that run on a host that is leaving, and have not been told to go."""
+    def exposed(self) -> list[Replica]:
+        """Replicas that run on a host that is leaving."""
         return [
             replica
             for replica in self._replicas
             if replica.state == "running"
-            and not replica.is_leaving
             and any(host.leaving for host in self._hosts[replica.number])
         ]
 
     def evacuate(self, holders: Sequence[int]) -> None:
-        """Dismisses the threatened replicas. If they hold the only state, one stays and saves."""
-        threatened = self.threatened()
-        holding = [self._replicas[number] for number in holders]
-        holding = [r for r in holding if r.healthy and not r.is_leaving]
+        """Dismisses the exposed replicas. If they hold the only state, one stays and saves."""
+        threatened = [replica for replica in self.exposed() if not replica.is_leaving]
+        healthy = [r for number in holders if (r := self._replicas[number]).healthy]
+        holding = [replica for replica in healthy if not replica.is_leaving]
+        if healthy and not holding:
+            # The others have died since it was dismissed, so it will not leave.
+            healthy[0].ask_to_save()
         staying = []
         if not holders and self._job.steps is None:
             # Nothing is known of these scripts' states.

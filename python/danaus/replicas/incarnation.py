@@ -23,7 +23,7 @@ class Incarnation:
         self.seat = seat
         self.hosts = [berth.host for berth in berths for _ in range(job.procs)]
         """By rank."""
-        self.dismissed = False
+        self.dismissed = self.warned = False
         """It was told to leave its host, so its end is no failure."""
         self._berths = berths
         self.name = f"replica-{seat.replica}.{seat.incarnation}"
@@ -92,6 +92,7 @@ class Incarnation:
 
     def ask_to_save(self) -> None:
         if self._is_script:
+            self.warned = True
             self.send_signal(signal.SIGTERM)
         with contextlib.suppress(SupervisionError):
             self._attendants.ask_to_save.call()

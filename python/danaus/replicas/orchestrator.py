@@ -69,6 +69,7 @@ class Orchestrator(Actor):
         self._lighthouse_failures = 0
         self._loss_of_state: str | None = None
         self._doomed = False
+        self._last_left_at_notice = False
         self._furthest_loss = self._losses_there = 0
 
     @concurrent_endpoint
@@ -237,8 +238,10 @@ class Orchestrator(Actor):
     def _on_evicted(self, event: Event) -> None:
         replica, incarnation = self._replicas[event["replica"]], event["incarnation"]
         replica.evicted = max(replica.evicted, incarnation)
-        if event["reason"] == "left" and replica.dismissed < incarnation:
-            replica.left = incarnation
+        if event["reason"] == "left":
+            self._last_left_at_notice = max(replica.dismissed, replica.warned) >= incarnation
+            if not self._last_left_at_notice:
+                replica.left = incarnation
         if self._job.steps is None and event["reason"] in ("left", "died"):
             self._duties.start(self._bound_clean_up(replica, incarnation, event["step"]))
         self._end_incarnation(event)
@@ -281,7 +284,8 @@ class Orchestrator(Actor):
         step, job = event["step"], self._job
         self._founded, self._steps_ended = False, None
         self._loss_of_state = loss = f"every holder of the state was lost at step {step}"
-        if job.steps is None and (event["reason"] == "left" or self._in_state("finished")):
+        ended = event["reason"] == "left" and not self._last_left_at_notice
+        if job.steps is None and (ended or self._in_state("finished")):
             self._end_latecomers()
             return
         self._losses_there = 1 if step > self._furthest_loss else self._losses_there + 1
@@ -413,13 +417,15 @@ class Orchestrator(Actor):
 
     def _end_if_homeless(self) -> None:
         housed = self._in_state("down", "running", "finished")
+        # One that waits may have a host by now, which has yet to answer.
+        housed += [r for r in self._in_state("waiting") if self._fleet.assign(r.number)]
         too_few = self._in_state("waiting") and len(housed) < self._job.min_replicas
         if too_few and not self._fleet.expects_hosts():
             self._fail(f"too few hosts are left: {self._fleet.last_loss}")
 
     async def _evacuate(self) -> None:
         while True:
-            await self._duties.until(self._housing.threatened)
+            await self._duties.until(self._housing.exposed)
             status = await self._keeper.status()
             if status and not (status["finished"] or self._signal):
                 self._housing.evacuate(status["holders"])

@@ -26,6 +26,8 @@ class Replica:
         """The last one that left of its own accord."""
         self.dismissed = 0
         """The last one that was told to leave its host."""
+        self.warned = 0
+        """The last one that was asked to save, as its host is leaving."""
         self.struck = 0
         """The last one that a fault was injected into."""
         self.seen_at = time.monotonic()
@@ -38,7 +40,6 @@ class Replica:
         self.supervisors_in_a_row = 0
         self._supervisors = 0
         self._credited_after = -1
-        self._asked_to_save = 0
 
     @property
     def healthy(self) -> bool:
@@ -80,8 +81,8 @@ class Replica:
         self.tell("dismiss", self.incarnation, at_once)
 
     def ask_to_save(self) -> None:
-        if self._asked_to_save < self.incarnation:
-            self._asked_to_save = self.incarnation
+        if self.warned < self.incarnation:
+            self.warned = self.incarnation
             self.tell("ask_to_save", self.incarnation)
 
     @property

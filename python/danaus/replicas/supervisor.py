@@ -147,6 +147,10 @@ class Supervisor(Actor):
         if self._job.steps is None:
             # An orderly exit, so that the script's files are flushed and its handlers run.
             await life.stop()
+        if life.warned:
+            # A script that saves and exits at SIGTERM has not finished.
+            life.dismissed = True
+            return Failure("its host is leaving")
         self._tell("finished", result=result)
         return None if self._job.steps is None else await life.failure()
 

@@ -47,6 +47,8 @@ def sentence(event: Event) -> str | None:
             return f"a {role} failed: {cause}"
         case {"event": "heal", "replica": replica, "donors": donors, "step": step}:
             size = f"{event['bytes'] / 1e6:.1f} MB in {event['seconds']:.2f} s"
+            rate = event["bytes"] / 1e6 / max(event["seconds"], 1e-6)
+            size += f" ({rate:,.0f} MB/s over {event['transport']})"
             return f"replica {replica} healed at step {step} from {_listed(donors)}: {size}"
         case {"event": "eval", "step": step, "eval_loss": float(loss)}:
             return f"loss on held-out data at step {step}: {loss:.4f}"

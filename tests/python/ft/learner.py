@@ -83,7 +83,7 @@ class Learner:
     def __init__(self, job, pipe, lighthouse, replica, incarnation, rank):
         self.job, self.pipe, self.rank = job, pipe, rank
         self.computed = []
-        self.spoil = False
+        self.spoil = self.holds_in_company = False
         self.model = make_model(job)
         if job.ranks > 1:
             from torch.distributed.device_mesh import init_device_mesh
@@ -137,6 +137,9 @@ class Learner:
         while self.pipe.poll():
             name, *arguments = self.pipe.recv()
             getattr(self, name)(*arguments)
+        if self.holds_in_company and len(self.member.begin().replicas) > 1:
+            self.holds_in_company = False
+            self.pipe.recv()
         time.sleep(self.job.pause)
         self.computed.append(number)
         loss = loss_of(self.model, self.job, number, self.rank, self.job.ranks)
@@ -220,6 +223,11 @@ class Learner:
         self.tell("held")
         with self.member.busy():
             self.pipe.recv()
+
+    def hold_in_company(self):
+        """Stays in the forward pass of its first step with another replica, until an order."""
+        self.holds_in_company = True
+        self.tell("will hold")
 
     def hold_until_asked(self):
         """Stays where it is until a joiner has asked it for the state after this step."""

@@ -32,6 +32,7 @@ def test_the_others_go_on_while_a_joiner_heals_from_all_of_them(cluster):
     assert report.replayed >= 3
     assert (report.donors, report.transport) == ((0, 1, 2), "shm")
     assert report.bytes > (3 + report.replayed) * 8 * 600**2
+    assert report.rate * report.seconds == pytest.approx(report.bytes)
     first = next(commit for commit in run.events("commit") if 3 in commit["replicas"])
     assert first["step"] == report.step + 1
 
@@ -79,7 +80,11 @@ def test_a_joiner_heals_at_a_boundary_when_steps_are_long(cluster):
     run = cluster(job, 1)
     for _ in range(2):
         run.commit_by(0)
+    # The joiner must have the state before the donor's pass ends, or the step would take two.
+    run[0].order("hold_in_company")
+    run[0].wait_for("will hold")
     report = run.start(1, job).wait_for("healed")["report"]
+    run[0].order("go on")
     assert report.replayed == 0
     run.commit_by(0, 1)
     run.finish_like_plain_pytorch()
