@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
+from importlib import import_module
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -53,10 +54,23 @@ def _with_holes(value: Any) -> Any:
     return _TENSOR if isinstance(value, torch.Tensor) else value
 
 
+# Where a proc finds a custom operator: a module that registers it, or its own pickled function.
+Origin = str | bytes | None
+
+
 @cache
-def _operator(name: str) -> Callable[..., Any]:
-    operator: Callable[..., Any] = attrgetter(name)(torch.ops)
-    return operator
+def _operator(name: str, origin: Origin) -> Any:
+    if isinstance(origin, str):
+        import_module(origin)
+    try:
+        return attrgetter(name)(torch.ops)
+    except AttributeError:
+        if isinstance(origin, bytes):
+            return pickle.loads(origin)
+    raise LookupError(
+        f"the operator {name} is not registered in this proc: name its module in the `preload` "
+        "of spawn_procs, or import it in a remote function"
+    )
 
 
 class Effects(NamedTuple):
@@ -75,14 +89,15 @@ class Call(NamedTuple):
     name: str
     template: list[Any]
     keywords: tuple[str, ...]
+    origin: Origin
 
     def apply(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
-        name, template, keywords = self
+        name, template, keywords, origin = self
         values = fill(template, iter(tensors), iter(numbers))
         if not keywords:
-            return _operator(name)(*values)
+            return _operator(name, origin)(*values)
         named = dict(zip(keywords, values[-len(keywords) :], strict=True))
-        return _operator(name)(*values[: -len(keywords)], **named)
+        return _operator(name, origin)(*values[: -len(keywords)], **named)
 
     def observe(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Effects:
         observer = Observer(tensors)
@@ -185,12 +200,18 @@ class Upload(Step):
         return (pickle.loads(extra),)
 
 
+def _portable(tensor: torch.Tensor) -> torch.Tensor:
+    """A pickle holds a whole storage. A view may be a small part of it, and autograd's constant
+    zeros have none."""
+    if tensor._is_zerotensor() or tensor.nbytes < tensor.untyped_storage().nbytes():
+        tensor = tensor.clone()
+    return tensor.cpu().resolve_conj().resolve_neg()
+
+
 @dataclass
 class Download(Step):
     def run(self, lane: Lane, inputs: list[Any], extra: Any) -> Sequence[Any]:
-        # A pickle holds the whole of a tensor's storage, of which a view may be a small part.
-        wholes = [t.clone() if t.nbytes < t.untyped_storage().nbytes() else t for t in inputs]
-        return ([tensor.cpu().resolve_conj().resolve_neg() for tensor in wholes],)
+        return ([_portable(tensor) for tensor in inputs],)
 
 
 @dataclass

@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
@@ -129,6 +129,9 @@ class Handle:
         self.memory.numbers.discard(self.number)
         self.memory = memory
         memory.numbers.add(self.number)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a handle cannot be copied, since each copy would free the tensor")
 
     def __del__(self) -> None:
         self.memory.free(self.number)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 
-from danaus.tensors._kernels import Call, Effects, Hole, Operator, TryOperator
+from danaus.actor._pickling import dumps_whole
+from danaus.tensors._kernels import Call, Effects, Hole, Operator, Origin, TryOperator
 from danaus.tensors._places import Handle, Place, question, refuse_on_tape
 from danaus.tensors._specs import Result
 from danaus.tensors._tensor import Tensor, interned
@@ -26,12 +29,27 @@ _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miop
 _FOLLOWS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
+def _origin_of(operator: OpOverload) -> Origin:
+    definition = OPDEFS.get(operator._schema.name)
+    if definition is None:
+        return None
+    function = definition._init_fn
+    module = function.__module__
+    if module != "__main__" and module in sys.modules and "<locals>" not in function.__qualname__:
+        return module
+    try:
+        return dumps_whole(function)
+    except Exception:
+        return None  # The procs may have registered it for themselves.
+
+
 class Traits:
     """What an operator's schema says. Arguments are listed both by position and by name."""
 
     def __init__(self, operator: OpOverload) -> None:
         schema = operator._schema
         self.operator = operator
+        self.origin = _origin_of(operator)
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
         self.makes_tensors = any("Tensor" in str(each.type) for each in schema.returns)
         self.takes_dtype = any(
@@ -100,7 +118,7 @@ def _call_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[Call, t
         template.append(_with_holes(value, name in traits.varying))
         if name in written:
             writes += range(first, _count_tensors(template))
-    return Call(str(traits.operator), template, tuple(kwargs)), tuple(writes)
+    return Call(str(traits.operator), template, tuple(kwargs), traits.origin), tuple(writes)
 
 
 class _Faking(threading.local):

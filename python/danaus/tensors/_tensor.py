@@ -127,6 +127,10 @@ class Tensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Tensor({self._handle.layout.spec}, mesh={self.mesh}, stream={self.stream})"
 
+    def __format__(self, spec: str) -> str:
+        """With a format, as in f"{loss:.3f}", a scalar waits for its value as `item` does."""
+        return format(self.item(), spec) if spec and not self.ndim else object.__format__(self, spec)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
             raise RuntimeError("only a leaf of autograd's graph can be copied: detach it first")

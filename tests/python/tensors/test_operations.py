@@ -17,6 +17,7 @@ import danaus
 from danaus import Tensor, coalescing, fetch_shard, get_active_mesh, inspect, no_mesh, remote
 from danaus.actor import Actor, endpoint
 from danaus.tensors import _engine
+from tensors.operators import shift
 from tensors.shards import assert_close, ranks, shards, values
 
 
@@ -66,6 +67,11 @@ def second_derivative():
     return torch.autograd.grad(first.sum(), x)
 
 
+def constant_zeros():
+    x = data(3).requires_grad_()
+    return torch.autograd.grad(x.sgn().sum(), x)
+
+
 PROGRAMS = {
     "factories": lambda: (torch.eye(2), torch.arange(1, 2, 0.25), torch.arange(1, 2, 0.5)),
     "data": lambda: (torch.tensor([[1, 2]]), torch.as_tensor(0.5), torch.tensor([]), data(0, 2)),
@@ -84,6 +90,9 @@ PROGRAMS = {
     "inference mode": inferred,
     "autocast": autocast,
     "second derivative": second_derivative,
+    "autograd's constant zeros": constant_zeros,
+    "formatting": lambda: float(f"{data(3).sum():.2f}"),
+    "function transforms": lambda: torch.vmap(torch.func.grad(torch.sin))(data(3)),
 }
 
 
@@ -93,6 +102,32 @@ def test_a_program_gives_what_it_gives_locally(mesh, name):
     with mesh.activate():
         result = PROGRAMS[name]()
     assert_close(inspect(result, rows=1, cols=1), expected)
+
+
+def test_a_proc_imports_the_module_of_a_custom_operator(mesh):
+    with mesh.slice(rows=0, cols=0).activate():
+        assert inspect(shift(torch.ones(()))) == 2
+
+
+def test_a_custom_operator_of_the_script_travels_to_the_procs(active):
+    @torch.library.custom_op("danaus_tests::scale", mutates_args=())
+    def scale(x: torch.Tensor, factor: float) -> torch.Tensor:
+        return x * factor
+
+    scale.register_fake(lambda x, factor: torch.empty_like(x))
+    scale.register_autograd(lambda context, gradient: (scale(gradient, 5), None))
+    x = ranks(active).float().requires_grad_()
+    y = scale(x, 3)
+    y.backward()
+    assert (values(y), values(x.grad)) == ([0, 3, 6, 9], [5] * 4)
+
+
+def test_an_operator_that_the_procs_lack_is_named(active):
+    library = torch.library.Library("danaus_tests", "FRAGMENT")
+    library.define("unknown(Tensor x) -> Tensor")
+    library.impl("unknown", torch.empty_like, "Meta")
+    with pytest.raises(danaus.RemoteException, match=r"danaus_tests\.unknown.*`preload`"):
+        inspect(torch.ops.danaus_tests.unknown(torch.ones(1)))
 
 
 def test_a_tensor_has_metadata_but_no_data(active):
