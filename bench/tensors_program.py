@@ -33,6 +33,8 @@ def fetch_from_all(x: torch.Tensor) -> None:
 
 
 if __name__ == "__main__":
+    # On a busy machine, four procs can take longer to import torch than the defaults allow.
+    monarch.configure(actor_spawn_max_idle="5m", mesh_proc_spawn_max_idle="5m")
     procs = this_host().spawn_procs({"gpus": PROCS})
     for _ in sys.stdin:
         with procs.activate():
