@@ -129,7 +129,9 @@ class Tensor(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         """With a format, as in f"{loss:.3f}", a scalar waits for its value as `item` does."""
-        return format(self.item(), spec) if spec and not self.ndim else object.__format__(self, spec)
+        return (
+            format(self.item(), spec) if spec and not self.ndim else object.__format__(self, spec)
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
