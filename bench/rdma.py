@@ -28,7 +28,6 @@ import soft_roce  # noqa: E402
 
 BYTES = 256 << 20
 GUEST_BYTES = 16 << 20
-HEAL_BYTES = 64 << 20
 LINK_BITS = 10**9
 
 
@@ -87,7 +86,7 @@ def verbs() -> Row:
 
 
 def donors() -> Row:
-    measure = "Healing 64 MiB from three donors, each limited to 1 Gbit/s, encrypted"
+    measure = "Healing 256 MiB from three donors, each limited to 1 Gbit/s, encrypted"
     target = "2.5 times as fast as from one"
     if reason := network.why_unavailable():
         return Row(measure, f"not measured: {reason}", target)
@@ -96,9 +95,9 @@ def donors() -> Row:
         addresses = []
         for holder in holders:
             holder.limit(LINK_BITS)
-            command = holder.command(command_for("donor", HEAL_BYTES))
+            command = holder.command(command_for("donor", BYTES))
             addresses.append(stack.enter_context(started(command, DANAUS_INTERFACE="eth0")))
-        rates = _result(joiner.command(command_for("joiner", HEAL_BYTES, *addresses)))
+        rates = _result(joiner.command(command_for("joiner", BYTES, *addresses)))
     ratio = rates["all"] / rates["one"]
     figures = (
         f"{rates['all'] / 1e6:.0f} MB/s, {ratio:.2f} times one donor's {rates['one'] / 1e6:.0f}"

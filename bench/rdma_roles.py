@@ -21,7 +21,7 @@ from typing import Any
 from danaus import _heal
 from report import medians
 
-TURNS = 5
+TURNS, HEALS = 5, 3
 
 
 def rate(size: int, move: Callable[[], object]) -> float:
@@ -139,7 +139,7 @@ def joiner(size: str, *donors: str) -> None:
         "one": partial(rate, len(landing), partial(heal, donors[:1])),
         "all": partial(rate, len(landing), partial(heal, donors)),
     }
-    print(json.dumps(medians(sides, TURNS)))
+    print(json.dumps(medians(sides, HEALS)))
 
 
 if __name__ == "__main__":
