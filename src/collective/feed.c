@@ -13,7 +13,6 @@
 #include "base/thread.h"
 #include "link/list.h"
 #include "link/listener.h"
-#include "link/socket.h"
 #include "rma/pipe.h"
 
 /* A hearer may be slow to read. This only frees the sockets of hosts that have vanished. */
@@ -163,9 +162,6 @@ static void take_hearers(dn_feeds *feeds) {
     for (dn_stream *stream; (stream = dn_listener_take(feeds->listener));) {
         dn_feed *feed = dn_alloc(1, sizeof *feed);
         *feed = (dn_feed){.feeds = feeds, .stream = stream};
-        /* Pacing holds a connection to the share of the link that it last had, even once the others
-         * have finished. A round lasts as long as its slowest connection. */
-        dn_socket_stop_pacing(dn_stream_fd(stream));
         feed->pipe = dn_pipe_new(stream, true, feeds->poller, feed);
         dn_list_append(&feeds->all, &feed->place);
         if (watch(feeds, dn_stream_fd(stream), EPOLLIN | EPOLLOUT, feed))
@@ -213,6 +209,9 @@ static danaus_status start(dn_feeds *feeds, const dn_address *interface,
     danaus_status status = dn_listener_open(interface, &options, &feeds->listener);
     if (status)
         return status;
+    /* Pacing holds a connection to the share of the link that it last had, even once the others
+     * have finished. A round lasts as long as its slowest connection. */
+    dn_listener_stop_pacing(feeds->listener);
     char *address = feeds->owner->address;
     size_t length = strlen(address);
     snprintf(address + length, DN_ADDRESS_SIZE - length, "@%s",

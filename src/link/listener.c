@@ -287,6 +287,10 @@ const dn_address *dn_listener_address(const dn_listener *listener) {
     return &listener->address;
 }
 
+void dn_listener_stop_pacing(dn_listener *listener) {
+    dn_socket_stop_pacing(listener->socket);
+}
+
 int dn_listener_fd(const dn_listener *listener) {
     return listener->bell;
 }

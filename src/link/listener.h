@@ -24,5 +24,7 @@ int dn_listener_fd(const dn_listener *listener);
 /* The next ready stream, or NULL. Read from it before waiting on it. */
 dn_stream *dn_listener_take(dn_listener *listener);
 danaus_status dn_listener_accept(dn_listener *listener, dn_patience patience, dn_stream **stream);
+/* For the callers to come. A connection that began under BBR stays paced, whatever replaces it. */
+void dn_listener_stop_pacing(dn_listener *listener);
 
 #endif /* DN_LINK_LISTENER_H */
