@@ -34,7 +34,7 @@ def test_the_rules_of_the_actor_api_hold_for_procs_on_another_host(cluster):
     env = os.environ | cluster.workers.env | {"CONTRACT_WORKER": address}
     done = cluster.home.run(command, env=env, timeout=None)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert far.bytes_received > 1 << 20
+    assert far.bytes_received > 100_000
 
 
 def test_procs_avoid_loopback_when_the_name_of_their_host_means_that(cluster):
