@@ -1,5 +1,6 @@
 """32 replicas on Kubernetes under DiLoCo, whose pods are deleted two at a time."""
 
+import itertools
 import random
 import subprocess
 import sys
@@ -15,9 +16,9 @@ from training import Run
 AT_ONCE = 2
 FLAGS = ("--on", "kubernetes", "--replicas", 32, "--steps", 2000, *DILOCO, *experiment.REAL_SIZES)
 SPARES = ("--spares", 2 * AT_ONCE)
-IN_BED = (*experiment.SHRUNKEN, "--steps", 480, "--batch-size", 1, "--seq-len", 128)
+IN_BED = (*experiment.SHRUNKEN, "--steps", 440, "--batch-size", 1, "--seq-len", 128)
 # A little more than a pod needs to load the trainer's libraries.
-START_CPU_SECONDS = 8
+START_CPU_SECONDS = 9
 
 
 class Deleter:
@@ -35,22 +36,19 @@ class Deleter:
         while len(self.faults) < FAULTS:
             until(run, lambda: self._is_ready(run))
             ends = [run.events("quorum")[0], *run.events("commit")]
-            # Anywhere in a round.
-            round_seconds = ends[-1]["t"] - ends[-2]["t"]
-            time.sleep(max(0, ends[-1]["t"] + self._random.random() * round_seconds - time.time()))
+            # At any time in a round, as far as the shortest so far tells.
+            shortest = min(b["t"] - a["t"] for a, b in itertools.pairwise(ends))
+            time.sleep(max(0, ends[-1]["t"] + self._random.random() * shortest - time.time()))
             pods = {e["replica"]: e["host"] for e in run.events("proc_started") if "rank" in e}
             for replica in self._random.sample(sorted(pods), AT_ONCE):
                 self.faults.append(Fault(time.time(), replica))
                 self._delete(pods[replica], with_grace=len(self.faults) % 2 == 0)
 
     def _is_ready(self, run: Run) -> bool:
-        """All replicas are back, and have had a commit since."""
-        moves, commits = run.events("replica_moved"), run.events("commit")
-        if len(moves) < len(self.faults) or not commits:
-            return False
-        latest = max((event["t"] for event in run.events("heal")), default=0)
-        is_whole = len(run.events("heal")) >= len(self.faults) and commits[-1]["t"] > latest
-        return is_whole and len(run.events("spare_ready")) - len(moves) >= AT_ONCE
+        """All replicas are back, and there are spares."""
+        is_whole = bool(run.events("commit")) and len(run.events("heal")) >= len(self.faults)
+        spares = len(run.events("spare_ready")) - len(run.events("replica_moved"))
+        return is_whole and spares >= AT_ONCE
 
     def _delete(self, name: str, with_grace: bool) -> None:
         """As `kubectl delete pod`, or that with `--force`."""
