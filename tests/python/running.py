@@ -166,7 +166,7 @@ def clean_digest(folder, steps, *flags):
     gates.mkdir()
     (gates / f"pause-{steps - 1}").touch()
     with Run(folder / "clean", "--replicas", 1, *ENDLESS, *flags, env=gated(gates)) as clean:
-        for step in (*range(1, steps - 1, 200), steps - 1):
+        for step in (*range(1, steps - 1, 20), steps - 1):
             clean.wait_for("commit", step=step)
         clean.interrupt()
         clean.wait_for("stopping")
