@@ -61,9 +61,9 @@ static int look_up(dn_address *address, const char *host, int flags) {
     if (error)
         return error;
     const struct addrinfo *best = found;
-    while (best && best->ai_family != AF_INET)
+    while (best->ai_family != AF_INET && best->ai_next)
         best = best->ai_next;
-    dn_address_set(address, best ? best->ai_addr : found->ai_addr);
+    dn_address_set(address, best->ai_family == AF_INET ? best->ai_addr : found->ai_addr);
     freeaddrinfo(found);
     return 0;
 }

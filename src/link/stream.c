@@ -70,6 +70,7 @@ static danaus_status unlock(dn_stream *stream, bool progress) {
 }
 
 static size_t receive(dn_stream *stream, void *into, size_t room) {
+    /* NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the socket never blocks. */
     ssize_t size = recv(stream->fd, into, room, 0);
     stream->drained = size < (ssize_t)room;
     stream->severed |= size < 0 && errno != EAGAIN && errno != EPIPE;

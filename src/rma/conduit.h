@@ -9,6 +9,7 @@
 #include "rma/limits.h"
 
 typedef enum dn_path {
+    DN_NO_PATH = 0,
     DN_PATH_DIRECT = 1, /* one copy, on one host */
     DN_PATH_SOCKET = 2, /* through a local socket */
     DN_PATH_VERBS = 4,

@@ -81,7 +81,7 @@ static piece *dequeue(route *to, dn_list *entry) {
 static void carry(route *to, dn_conduit *conduit, piece *work) {
     dn_courier *courier = to->courier;
     dn_limits limits = {work->batch->deadline_ns, DANAUS_FOREVER, courier->stopper};
-    dn_path path = 0;
+    dn_path path = DN_NO_PATH;
     to->busy++;
     pthread_mutex_unlock(&courier->crew.mutex);
     danaus_status status = work->move.size ? dn_conduit_move(conduit, &work->move, limits, &path)
@@ -119,6 +119,7 @@ static void *run(void *context) {
     pthread_mutex_lock(&courier->crew.mutex);
     dn_conduit *conduit = dn_conduit_new(&to->owner);
     while (await_work(to)) {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a finished piece has left the queue. */
         piece *work = dequeue(to, to->queue.next);
         if (work->batch->status)
             finish(work, DANAUS_OK);

@@ -24,10 +24,11 @@ dn_locator_text dn_locator_format(const dn_locator *locator) {
 }
 
 static bool take_number(const char **text, uint64_t *number) {
-    if (strspn(*text, "0123456789abcdef") != DIGITS || (*text)[DIGITS] != '/')
+    const char *end = strchr(*text, '/');
+    if (!end || end - *text != DIGITS || strspn(*text, "0123456789abcdef") != DIGITS)
         return false;
     *number = strtoull(*text, NULL, 16);
-    *text += DIGITS + 1;
+    *text = end + 1;
     return true;
 }
 

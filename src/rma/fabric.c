@@ -53,9 +53,11 @@ static bool is_allowed(const char *name) {
         return true;
     while (*list) {
         size_t length = strcspn(list, ",");
-        if (!strncmp(list, name, length) && (name[length] == '\0' || name[length] == ':'))
+        if ((length == strlen(name) || length == strcspn(name, ":")) &&
+            !strncmp(list, name, length))
             return true;
-        list += length + (list[length] == ',');
+        list = strchrnul(list, ',');
+        list += strspn(list, ",");
     }
     return false;
 }

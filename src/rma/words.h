@@ -11,7 +11,8 @@
 #define DN_RMA_PURPOSE "donor of state"
 
 typedef enum dn_rma_verb {
-    DN_RMA_PIN = 1, /* reader to owner */
+    DN_RMA_NO_VERB,
+    DN_RMA_PIN,     /* reader to owner */
     DN_RMA_REQUEST, /* reader to owner */
     DN_RMA_GRANT,   /* owner to reader */
     DN_RMA_REFUSE,  /* owner to reader */

@@ -25,7 +25,9 @@ static const dn_lighthouse_options OPTIONS = {.total_steps = 8,
                                               .heartbeat_timeout_ns = 100 * DN_SECOND};
 
 static void damage(scene *s, dn_reader frame) {
-    if (!s->damage_in || --s->damage_in || !frame.left)
+    if (!s->damage_in)
+        return;
+    if (--s->damage_in || !frame.left)
         return;
     size_t at = dn_get_u8(&s->input) % frame.left;
     ((uint8_t *)frame.data)[at] ^= dn_get_u8(&s->input);

@@ -34,7 +34,7 @@ def _origin_of(operator: OpOverload) -> Origin:
     if definition is None:
         return None
     function = definition._init_fn
-    module = function.__module__
+    module: str = function.__module__
     if module != "__main__" and module in sys.modules and "<locals>" not in function.__qualname__:
         return module
     try:

@@ -105,7 +105,7 @@ def _read(files: list[Path], field: str, bar: Progress) -> Pieces:
     task, done = bar.add_task("Tokenizing", total=sum(sizes) or None), 0
     for path, size in zip(files, sizes, strict=True):
         try:
-            file = io.BufferedReader(io.FileIO(path), _READ_BYTES)
+            file: io.BufferedReader = io.BufferedReader(io.FileIO(path), _READ_BYTES)
         except OSError as error:
             raise UsageError(f"--data {path}: {error.strerror}") from None
         with file:

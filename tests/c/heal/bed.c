@@ -11,7 +11,8 @@
 static const char *present;
 
 int run_on_each_transport(const struct CMUnitTest *tests, size_t count) {
-    bool real = getenv("TEST_FABRIC") && !strcmp(getenv("TEST_FABRIC"), "real");
+    const char *fabric = getenv("TEST_FABRIC");
+    bool real = fabric && !strcmp(fabric, "real");
     const char *names[] = {"shm", real ? "ibverbs" : "tcp"};
     const char *temporary = getenv("TMPDIR");
     char *folder = dn_format("%s/danaus-heal-XXXXXX", temporary ? temporary : "/tmp");

@@ -172,8 +172,10 @@ static enum ibv_wc_status deliver(pair *to, const char *data, uint32_t size) {
 static enum ibv_wc_status carry_out(pair *from, const struct ibv_send_wr *request) {
     if (from->base.state == IBV_QPS_ERR)
         return IBV_WC_WR_FLUSH_ERR;
-    if (faults.doomed && faults.doomed--)
+    if (faults.doomed) {
+        faults.doomed--;
         return IBV_WC_GENERAL_ERR;
+    }
     pair *to = pairs[from->route.dest_qp_num];
     if (!to || to->base.state != IBV_QPS_RTS || !leads_to(from, to) || !leads_to(to, from) ||
         from->sequence != to->route.rq_psn)
@@ -283,6 +285,7 @@ int ibv_query_port(struct ibv_context *opened, uint8_t port, struct _compat_ibv_
     REQUIRE(port == 1);
     *(struct ibv_port_attr *)answer = (struct ibv_port_attr){
         .state = nic->traits->down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
+        .max_mtu = IBV_MTU_4096,
         .active_mtu = IBV_MTU_4096,
         .gid_tbl_len = 2 * GIDS,
         .lid = infiniband ? nic->number : 0,
@@ -425,8 +428,10 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
     REQUIRE(wanted->qp_type == IBV_QPT_RC && wanted->send_cq == wanted->recv_cq);
     REQUIRE(wanted->cap.max_recv_wr <= DEEPEST);
     pair *made = make(sizeof *made);
-    made->base =
-        (struct ibv_qp){.context = domain->context, .pd = domain, .send_cq = wanted->send_cq};
+    made->base = (struct ibv_qp){.context = domain->context,
+                                 .pd = domain,
+                                 .send_cq = wanted->send_cq,
+                                 .qp_type = wanted->qp_type};
     made->cap = wanted->cap;
     enter(pairs, made, &made->base.qp_num);
     return &made->base;
