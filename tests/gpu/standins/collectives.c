@@ -232,7 +232,7 @@ static int add_flows(const kernel *job, const call *made, flow *flows, bool send
         if (sends)
             memcpy(data, machine_reach(made->from + made->scatters * (size_t)peer * size, size),
                    size);
-        for (size_t i = 0; sends && made->op == (ncclRedOp_t)OWN_OP && i < made->count; i++)
+        for (size_t i = 0; sends && (int)made->op == OWN_OP && i < made->count; i++)
             store(made->type, data, i, load(made->type, data, i) * job->factor);
     }
     return count;
@@ -273,8 +273,8 @@ static void run_kernel(void *context) {
     /* An aborted kernel writes rubbish. */
     for (int i = 0; i < job->count; i++)
         deliver(&job->calls[i], flows + first_share[i], shares[i]);
-    while (count)
-        free(flows[--count].data);
+    for (int i = 0; i < count; i++)
+        free(flows[i].data);
     free(job);
     standin_kernels--;
     comm->kernels--;
@@ -305,8 +305,10 @@ static void finish_in_background(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
-    if (comm->polls_left && !--comm->polls_left)
-        finish_in_background(comm);
+    if (comm->polls_left) {
+        if (!--comm->polls_left)
+            finish_in_background(comm);
+    }
     *state = comm->error ? comm->error : comm->polls_left ? ncclInProgress : connection_state(comm);
     return ncclSuccess;
 }
@@ -329,12 +331,13 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
         return ncclInvalidUsage;
     comm->has_own_op = true;
     comm->factor = load(type, scalar, 0);
+    /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): as the real library does. */
     *op = (ncclRedOp_t)OWN_OP;
     return ncclSuccess;
 }
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
-    if (!is_idle(comm) || op != (ncclRedOp_t)OWN_OP)
+    if (!is_idle(comm) || (int)op != OWN_OP)
         return ncclInvalidUsage;
     comm->has_own_op = false;
     return ncclSuccess;
