@@ -25,11 +25,18 @@ from danaus.actor._process import Process
 from danaus.actor._watchdog import Vigil
 from danaus.mesh import Point
 
+# Imports make little garbage, and looking for it takes a fifth of torch's and transformers' time.
+_IMPORT_THRESHOLD = 500_001
+
 
 def _preload(modules: str = "", *path: str) -> None:
     sys.path[:0] = path
+    usual = gc.get_threshold()
+    gc.set_threshold(_IMPORT_THRESHOLD)
     for module in filter(None, modules.split(",")):
         importlib.import_module(module)
+    if (chosen := gc.get_threshold())[0] == _IMPORT_THRESHOLD:
+        gc.set_threshold(usual[0], *chosen[1:])
     sys.stdout.flush()
     sys.stderr.flush()
     # The collector would otherwise write to every object, and so copy every page in each proc.
