@@ -24,6 +24,9 @@ class Outlet:
     def advance(self, key: int) -> None:
         """Refuses the keys below `key` that are not published, and frees those not pinned."""
 
+    def withdraw(self, key: int) -> None:
+        """Advances, and also refuses the parcels below `key` that have yet to be freed."""
+
     def wanted(self, key: int) -> bool:
         """Whether a reader waits for `key`."""
 

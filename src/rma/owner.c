@@ -46,7 +46,7 @@ struct dn_rma_owner {
     pthread_mutex_t mutex;
     pthread_cond_t requested;
     bool stopped;
-    uint64_t floor;
+    uint64_t floor, withdrawn_below;
     uint64_t waited_requests;
     reader *readers;
     size_t reader_count, reader_capacity;
@@ -88,7 +88,7 @@ static void answer(const dn_rma_owner *owner, reader *to) {
     size_t kept = 0;
     for (size_t i = 0; i < to->want_count; i++) {
         uint64_t key = to->wants[i];
-        entry *found = find(owner, key);
+        entry *found = key < owner->withdrawn_below ? NULL : find(owner, key);
         if (!found && key >= owner->floor) {
             to->wants[kept++] = key;
         } else if (!(found ? grant(owner, to, found) : refuse(to, key))) {
@@ -356,6 +356,13 @@ void dn_rma_advance(dn_rma_owner *owner, uint64_t key) {
     pthread_mutex_unlock(&owner->mutex);
     if (holds)
         eventfd_write(owner->wake, 1);
+}
+
+void dn_rma_withdraw(dn_rma_owner *owner, uint64_t key) {
+    dn_rma_advance(owner, key);
+    pthread_mutex_lock(&owner->mutex);
+    owner->withdrawn_below = DN_MAX(owner->withdrawn_below, key);
+    pthread_mutex_unlock(&owner->mutex);
 }
 
 bool dn_rma_wanted(dn_rma_owner *owner, uint64_t key) {

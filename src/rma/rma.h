@@ -43,6 +43,8 @@ danaus_status dn_rma_publish(dn_rma_owner *owner, uint64_t key, dn_rma_region re
 /* Refuses from now on the keys below `key` that are not published, and frees those not pinned:
  * at once, or while a reader has a pin, at the next word from a reader. */
 void dn_rma_advance(dn_rma_owner *owner, uint64_t key);
+/* Advances, and also refuses the regions below `key` that have yet to be freed. */
+void dn_rma_withdraw(dn_rma_owner *owner, uint64_t key);
 /* Whether a reader waits for `key`. */
 bool dn_rma_wanted(dn_rma_owner *owner, uint64_t key);
 /* The lowest key that any reader pins, or DN_RMA_NO_PIN. */

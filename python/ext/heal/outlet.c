@@ -75,6 +75,10 @@ static PyObject *outlet_advance(PyObject *self, PyObject *key) {
     return with_key(self, key, dn_rma_advance);
 }
 
+static PyObject *outlet_withdraw(PyObject *self, PyObject *key) {
+    return with_key(self, key, dn_rma_withdraw);
+}
+
 static PyObject *outlet_drop_readers(PyObject *self, PyObject *key) {
     return with_key(self, key, dn_rma_drop_readers);
 }
@@ -104,6 +108,7 @@ static PyObject *outlet_close(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 static PyMethodDef methods[] = {
     {"publish", outlet_publish, METH_VARARGS, NULL},
     {"advance", outlet_advance, METH_O, NULL},
+    {"withdraw", outlet_withdraw, METH_O, NULL},
     {"wanted", outlet_wanted, METH_O, NULL},
     {"drop_readers", outlet_drop_readers, METH_O, NULL},
     {"await_request", outlet_await_request, METH_NOARGS, NULL},

@@ -1,16 +1,16 @@
 """State dicts through the checkpoint transports."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import timedelta
 
 import pytest
 import torch
 
-from danaus import ft
+from danaus import _heal, ft
 from danaus.ft.checkpointing import HTTPTransport
 from danaus.ft.checkpointing.pg_transport import PGTransport
-from waiting import PATIENCE
+from waiting import PATIENCE, wait_until
 
 LONG = timedelta(seconds=PATIENCE)
 
@@ -35,9 +35,13 @@ def http():
 def test_a_receiver_waits_for_the_step_and_gets_its_latest_offer(http):
     sender, receiver = http
     sender.send_checkpoint([1], 3, state(1.0), LONG)
-    sender.disallow_checkpoint()
-    with pytest.raises(TimeoutError, match="step 3"):
-        receiver.recv_checkpoint(0, sender.metadata(), 3, timedelta(milliseconds=10))
+    # A receiver in mid-transfer keeps the offer in memory.
+    with closing(_heal.Source(sender.metadata())) as slow:
+        slow.pin(0)
+        wait_until(lambda: sender._outlet.lowest_pin == 0)
+        sender.disallow_checkpoint()
+        with pytest.raises(TimeoutError, match="step 3"):
+            receiver.recv_checkpoint(0, sender.metadata(), 3, timedelta(milliseconds=10))
     with ThreadPoolExecutor() as pool:
         early = pool.submit(receiver.recv_checkpoint, 0, sender.metadata(), 3, LONG)
         sender.send_checkpoint([1], 3, state(2.0), LONG)

@@ -40,12 +40,12 @@ class HTTPTransport(CheckpointTransport[T]):
         key = max(self._next_key, step * _OFFERS)
         if key // _OFFERS != step:
             raise ValueError(f"step {step} is in the past, or was offered {_OFFERS} times")
-        self._outlet.advance(key)
+        self._outlet.withdraw(key)
         self._outlet.publish(key, to_parts(self._staged))
         self._next_key = key + 1
 
     def disallow_checkpoint(self) -> None:
-        self._outlet.advance(self._next_key)
+        self._outlet.withdraw(self._next_key)
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> T:
         deadline = time.monotonic() + timeout.total_seconds()
