@@ -8,11 +8,11 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheels /source
 
 FROM python:${PYTHON}-slim-bookworm
-ARG TORCH_INDEX=https://pypi.org/simple
+ARG TORCH_INDEX=
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
-RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" torch
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "${TORCH_INDEX}"} torch
 COPY --from=build /wheels /wheels
 RUN pip install --no-cache-dir "$(echo /wheels/danaus-*.whl)[train,kubernetes]"
 RUN useradd --create-home --uid 1000 danaus
