@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -51,15 +52,13 @@ static bool is_allowed(const char *name) {
     const char *list = getenv("DANAUS_RDMA_NICS");
     if (!list || !*list)
         return true;
-    while (*list) {
-        size_t length = strcspn(list, ",");
-        if ((length == strlen(name) || length == strcspn(name, ":")) &&
-            !strncmp(list, name, length))
-            return true;
-        list = strchrnul(list, ',');
-        list += strspn(list, ",");
-    }
-    return false;
+    char *names = dn_format(",%s,", list), *port = dn_format(",%s,", name);
+    char *device = dn_format(",%.*s,", (int)strcspn(name, ":"), name);
+    bool allowed = strstr(names, port) || strstr(names, device);
+    free(names);
+    free(port);
+    free(device);
+    return allowed;
 }
 
 /* RoCE v2 is routable, and its IPv4 address is the one that sites set up. */

@@ -153,7 +153,7 @@ def simulate(program: Path, invariant: str | None = None) -> str:
 
 def main() -> int:
     here = Path(__file__).parent
-    sources = [*ROOT.glob("src/base/*.c"), *ROOT.glob("src/quorum/*.c")]
+    sources = [path for part in ("base", "link", "quorum") for path in ROOT.glob(f"src/{part}/*.c")]
     sources += [here / f"{name}.c" for name in ("world", "trainer", "oracle", "test_simulation")]
     missed = 0
     with tempfile.TemporaryDirectory() as name:
