@@ -41,7 +41,7 @@ test-slow: setup
 # why the machine cannot host it.
 .PHONY: test-clusters
 test-clusters: setup
-	$(PYTEST) -rsfE --durations=10 tests/clusters
+	$(PYTEST) -rsfE --timeout=1200 --durations=10 tests/clusters
 
 # The dashboard and the report, in Chromium.
 .PHONY: test-browser

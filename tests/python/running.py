@@ -84,7 +84,8 @@ class Run:
             assert result or not ended, f"the run ended before {what}"
             return result
 
-        return wait_until(holds, what)
+        # On many hosts, each imports torch before the first commit.
+        return wait_until(holds, what, 4 * PATIENCE)
 
     def wait_for(self, kind, /, **fields):
         return self.until(lambda: self.of(kind, **fields), f"{kind} {fields}")[0]
@@ -126,7 +127,7 @@ class Run:
         os.killpg(self.process.pid, signal.SIGINT)
 
     def finish(self, status=0):
-        assert self.process.wait(2 * PATIENCE) == status, self.output
+        assert self.process.wait(4 * PATIENCE) == status, self.output
         return self
 
     @property
