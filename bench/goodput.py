@@ -1,18 +1,24 @@
 """Committed tokens a second under SIGKILLs, as a share of the same system's with no faults.
 
-A machine's speed drifts by more than the targets allow, so each run alternates stretches with
-kills and without. A stretch with kills is a whole number of periods, each of which begins with one.
+A machine's speed drifts by more than the targets allow, so two runs of Danaus, one with kills and
+one without, take short turns on it. A baseline's timeouts would expire in such pauses, so it has a
+stretch with kills between two without. Each period of a run's own time begins with a kill.
 A kill is left out if it would take the last holder of the state, or if nothing is training yet,
 which only ever spares the baselines.
 """
 
+import itertools
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import training
 from report import Row, show
-from training import Run
+from training import Commit, Run
+
+TURN = 0.2
+# The turn that begins with a kill holds the whole recovery, so that no timer runs out for free.
+RECOVERY_TURN = 1.0
 
 
 @dataclass(frozen=True)
@@ -25,35 +31,83 @@ class Goodput:
         return f"{self.share:.1%} ({self.kills} kills)"
 
 
-def _measure(run: Run, period: float, periods: int, turns: int, quiet: float) -> Goodput:
-    calm, stormy, seconds, kills = [run.steady(quiet / 2)], [], 0.0, 0
-    for turn in range(turns):
-        start = time.time()
-        for index in range(periods):
-            kills += run.kill_a_trainer() is not None
-            time.sleep(max(0, start + (index + 1) * period - time.time()))
-        end = time.time()
-        calm.append(run.steady(quiet if turn < turns - 1 else quiet / 2))
-        stormy += [commit for commit in run.commits(start) if commit.t <= end]
-        seconds += end - start
-    rate = sum(commit.tokens for commit in stormy) / seconds
-    full = sum(len(commit.replicas) == training.REPLICAS for commit in stormy)
-    return Goodput(rate / training.tokens_a_second(*calm), kills, full / max(len(stormy), 1))
+@dataclass
+class _Tally:
+    seconds: float = 0.0
+    kills: int = 0
+    commits: list[Commit] = field(default_factory=list)
+
+    @property
+    def rate(self) -> float:
+        return sum(commit.tokens for commit in self.commits) / self.seconds
+
+    def against(self, calm_rate: float) -> Goodput:
+        full = sum(len(commit.replicas) == training.REPLICAS for commit in self.commits)
+        return Goodput(self.rate / calm_rate, self.kills, full / max(len(self.commits), 1))
 
 
-def _baseline(run: Run) -> tuple[Goodput, Goodput]:
-    return _measure(run, 2, 8, turns=1, quiet=6), _measure(run, 15, 2, turns=1, quiet=6)
+def _take_turns(victim: Run, other: Run, period: float, kills: int) -> tuple[_Tally, _Tally]:
+    """Both runs are paused, and each has the machine for `kills` periods."""
+    tallies = {victim: _Tally(), other: _Tally()}
+    start = time.time()
+    for periods in range(1, kills + 1):
+        turns = [RECOVERY_TURN] + [TURN] * round((period - RECOVERY_TURN) / TURN)
+        for index, (run, tally) in itertools.product(range(len(turns)), tallies.items()):
+            due = periods * period - sum(turns[index + 1 :])
+            began = time.monotonic()
+            run.resume()
+            if run is victim and index == 0:
+                tally.kills += run.kill_a_trainer() is not None
+            time.sleep(max(0, due - tally.seconds - (time.monotonic() - began)))
+            run.pause()
+            tally.seconds += time.monotonic() - began
+    end = time.time()
+    for run, tally in tallies.items():
+        run.resume()
+        run.settle()
+        run.pause()
+        tally.commits = [commit for commit in run.commits(start) if commit.t <= end]
+    return tallies[victim], tallies[other]
+
+
+def _ours(first: Run, second: Run, period: float, kills: int) -> Goodput:
+    """Each run suffers half of the kills, so it does not matter if one is the faster."""
+    halves = (
+        _take_turns(first, second, period, kills // 2),
+        _take_turns(second, first, period, kills // 2),
+    )
+    stormy, calm = (
+        _Tally(a.seconds + b.seconds, a.kills + b.kills, a.commits + b.commits)
+        for a, b in zip(*halves, strict=True)
+    )
+    return stormy.against(calm.rate)
+
+
+def _baseline(run: Run, period: float, kills: int) -> Goodput:
+    before, stormy = run.steady(3), _Tally()
+    start = time.time()
+    for periods in range(1, kills + 1):
+        stormy.kills += run.kill_a_trainer() is not None
+        time.sleep(max(0, start + periods * period - time.time()))
+    end = time.time()
+    after = run.steady(3)
+    stormy.seconds, stormy.commits = end - start, [c for c in run.commits(start) if c.t <= end]
+    return stormy.against(training.tokens_a_second(before, after))
 
 
 def rows() -> Iterator[Row]:
-    with training.danaus() as run:
-        often = _measure(run, 2, 3, turns=6, quiet=4)
-        seldom = _measure(run, 15, 1, turns=5, quiet=8)
-        discarded = sum(event["microbatches"] for event in run.events("work_discarded"))
+    with training.danaus() as first, training.danaus() as second:
+        for run in (first, second):
+            run.settle()
+        for run in (first, second):
+            run.pause()
+        often, seldom = _ours(first, second, 2, kills=20), _ours(first, second, 15, kills=6)
+        losses = first.events("work_discarded") + second.events("work_discarded")
+        discarded = sum(event["microbatches"] for event in losses)
     with training.torchft("tiny") as run:
-        torchft = _baseline(run)
+        torchft = _baseline(run, 2, kills=8), _baseline(run, 15, kills=2)
     with training.torchrun("tiny", checkpoint_every=10) as run:
-        torchrun = _baseline(run)
+        torchrun = _baseline(run, 2, kills=8), _baseline(run, 15, kills=2)
     for index, (period, ours, target) in enumerate([(2, often, 0.9), (15, seldom, 0.98)]):
         yield Row(
             f"Goodput, `tiny`, 4 replicas, a SIGKILL every {period} s",

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import cloudpickle
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import danaus
 from danaus._collective import Group
 from danaus.actor import Actor, ProcMesh, endpoint, this_host
+from danaus.train.model import llama
 from danaus.train.presets import PRESETS
 from report import Row, medians, show
 
@@ -79,15 +79,7 @@ class Training:
     """The same code on both sides. Each proc starts from its own weights, which costs the same."""
 
     def __init__(self, average: Callable[[torch.Tensor], object]) -> None:
-        config = LlamaConfig(
-            hidden_size=SMALL.width,
-            num_hidden_layers=SMALL.layers,
-            num_attention_heads=SMALL.heads,
-            num_key_value_heads=SMALL.kv_heads,
-            intermediate_size=SMALL.ffn,
-            vocab_size=SMALL.vocabulary,
-        )
-        self.model = LlamaForCausalLM(config)
+        self.model = llama(SMALL, SMALL.seq_len)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), SMALL.lr)
         self.average = average
 
@@ -148,7 +140,7 @@ def compare_steps(procs: ProcMesh) -> dict[str, float]:
 
 def step() -> Row:
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    preload = ["danaus.tensors", LlamaForCausalLM.__module__]
+    preload = ["danaus.tensors", llama.__module__]
     procs = this_host().spawn_procs({"dp": 2}, preload=preload, env=ONE_THREAD)
     try:
         seconds = compare_steps(procs)

@@ -47,6 +47,7 @@ class Run:
         self._events: list[dict[str, Any]] = []
         self._random = random.Random(0)
         self._killed: set[int] = set()
+        self._paused: list[psutil.Process] = []
 
     def events(self, kind: str) -> list[dict[str, Any]]:
         with contextlib.suppress(FileNotFoundError), (self.out / "events.jsonl").open("rb") as file:
@@ -87,18 +88,26 @@ class Run:
         time.sleep(seconds)
         return [first, *self.wait(lambda: self.commits(first.t))]
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> None:
         """Stops all of the run's processes, so that another run has the machine."""
         root = psutil.Process(self.process.pid)
-        family = [root, *root.children(recursive=True)]
-        for member in family:
-            member.suspend()
+        self._paused = [root, *root.children(recursive=True)]
+        for member in self._paused:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.suspend()
+
+    def resume(self) -> None:
+        while self._paused:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._paused.pop().resume()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
         try:
             yield
         finally:
-            for member in reversed(family):
-                member.resume()
+            self.resume()
 
     def pids(self, role: str) -> dict[int | None, int]:
         """The newest process of each replica, unless it was killed."""

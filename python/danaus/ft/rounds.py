@@ -137,7 +137,9 @@ class _Rounds:
         reached = (lambda: int(self._reached)) if late_joins else None
         if late_joins:
             member.register_tensors({"danaus.reached": self._reached})
-        replay = Replay(self._result, self._replay, True, self._start_afresh, reached)
+        replay = Replay(
+            self._result, self._replay, rounds=True, healed=self._start_afresh, reached=reached
+        )
         member.set_terms(microbatches=int(ledger), steps_per_commit=length, replay=replay)
         named = {f"danaus.global.{i}": w.agreed.whole for i, w in enumerate(self._weights)}
         member.register_tensors(named, shared=True)

@@ -23,8 +23,10 @@ class Incarnation:
         self.seat = seat
         self.hosts = [berth.host for berth in berths for _ in range(job.procs)]
         """By rank."""
-        self.dismissed = self.warned = False
+        self.dismissed = False
         """It was told to leave its host, so its end is no failure."""
+        self.warned = False
+        """Its script got SIGTERM to make it save, so a clean exit does not mean that it is done."""
         self._berths = berths
         self.name = f"replica-{seat.replica}.{seat.incarnation}"
         self.pids: list[int] = []

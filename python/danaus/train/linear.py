@@ -8,10 +8,15 @@ from typing import Any
 import torch
 
 
+@functools.cache
+def _kernel() -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default
+
+
 def _multiply(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`left @ right.T`"""
-    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return product
+    result: torch.Tensor = _kernel()(left, right, None, "none", [], "")
+    return result
 
 
 class _Product(torch.autograd.Function):
@@ -27,12 +32,12 @@ class _Product(torch.autograd.Function):
         return _multiply(gradient, weight.T), of_weight
 
 
-_product: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _Product.apply
+product: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _Product.apply
 
 
 class _Linear(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _product(input, self.weight)
+        return product(input, self.weight)
 
 
 @functools.cache

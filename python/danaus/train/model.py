@@ -19,7 +19,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from danaus.train import device, linear
+from danaus.train import device, lean, linear
 from danaus.train.presets import Preset
 from danaus.train.ranks import Ranks, shard, whole
 
@@ -32,12 +32,13 @@ _INITIAL_DEVIATION = 0.02
 def build(preset: Preset, seq_len: int, ranks: Ranks) -> PreTrainedModel:
     """A model whose weights are allocated but unset: they may come from a peer or a checkpoint."""
     with torch.device("meta"):
-        model = _pretrained(preset.copy) if preset.copy else _llama(preset, seq_len)
+        model = _pretrained(preset.copy) if preset.copy else llama(preset, seq_len)
     first_names: dict[torch.Tensor, str] = {}
     named = list(model.named_parameters(remove_duplicate=False))
     ties = {name: first for name, p in named if (first := first_names.setdefault(p, name)) != name}
     precision = device.precision(ranks.device)
-    if ranks.device == device.CPU and precision == torch.float32 and linear.pays():
+    is_plain = ranks.device == device.CPU and precision == torch.float32
+    if is_plain and linear.pays():
         linear.use_onednn(model)
     for layer in layers_of(model) if preset.recomputes else []:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -57,10 +58,17 @@ def build(preset: Preset, seq_len: int, ranks: Ranks) -> PreTrainedModel:
         _fill(dict(model.named_buffers()), preset.copy, Ranks())
     else:
         model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(ranks.device)
+        if (
+            is_plain
+            and ranks.mesh is None
+            and preset.width <= lean.WIDEST
+            and not preset.recomputes
+        ):
+            model.lean_pass = lean.Pass(model, seq_len)
     return model
 
 
-def _llama(preset: Preset, seq_len: int) -> PreTrainedModel:
+def llama(preset: Preset, seq_len: int) -> PreTrainedModel:
     config = LlamaConfig(
         hidden_size=preset.width,
         num_hidden_layers=preset.layers,
@@ -119,9 +127,12 @@ def loss(model: torch.nn.Module, sequences: torch.Tensor) -> torch.Tensor:
     if where.type == "cuda":
         # From ordinary memory, the copy would wait for the last step's kernels.
         sequences = sequences.pin_memory().to(where, non_blocking=True)
-    precision = device.precision(where)
-    with torch.autocast(where.type, precision) if precision != torch.float32 else nullcontext():
-        logits = model(input_ids=sequences[:, :-1], use_cache=False).logits
+    inputs, precision = sequences[:, :-1], device.precision(where)
+    if where == device.CPU and (lean_pass := getattr(model, "lean_pass", None)):
+        logits = lean_pass.logits(inputs)
+    else:
+        with torch.autocast(where.type, precision) if precision != torch.float32 else nullcontext():
+            logits = model(input_ids=inputs, use_cache=False).logits
     labels = sequences[:, 1:].flatten()
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels)
 

@@ -11,28 +11,30 @@ import danaus.train.trainer  # noqa: F401
 from danaus import _gpu
 from danaus.train import model
 from danaus.train.optimizer import Optimizer
-from danaus.train.presets import Preset
+from danaus.train.presets import PRESETS, Preset
 from danaus.train.ranks import Ranks
 
-_TOY = Preset(32, 1, 2, 1, 32, 256, batch_size=2, seq_len=8, lr=1e-3)
+_TOY = Preset(32, 1, 2, 1, 32, 256, batch_size=2, seq_len=8, lr=1e-3, recomputes=True)
 
 
-def _take_a_step() -> None:
-    llama = model.build(_TOY, _TOY.seq_len, Ranks())
+def _take_a_step(preset: Preset) -> None:
+    llama = model.build(preset, preset.seq_len, Ranks())
     model.initialize(llama, 0, Ranks())
-    optimizer = Optimizer(llama.parameters(), 1, _TOY.lr, Ranks())
+    optimizer = Optimizer(llama.parameters(), 1, preset.lr, Ranks())
     optimizer.initialize()
     # In a build for GPUs, a pass starts the driver even for a model on the CPU, and no fork
     # survives that.
     if _gpu.torch_platform() == "cpu":
-        tokens = torch.zeros(_TOY.batch_size, _TOY.seq_len + 1, dtype=torch.int64)
+        tokens = torch.zeros(preset.batch_size, preset.seq_len + 1, dtype=torch.int64)
         model.loss(llama, tokens).backward()
         optimizer.update(0)
 
 
 # No fork survives OpenMP's threads either. Each trainer sets its own count.
 torch.set_num_threads(1)
-_take_a_step()
+_take_a_step(_TOY)
+# Only this model's steps are so short that compiling their kernels is a good part of a restart.
+_take_a_step(PRESETS["tiny"])
 # Otherwise each trainer's collector would write to, and so copy, every page of objects.
 gc.collect()
 gc.freeze()

@@ -132,6 +132,22 @@ def test_fragments_hold_each_parameter_once(tied, count):
     assert (llama.lm_head.weight is llama.model.embed_tokens.weight) == tied
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("length", [1, 5, 8])
+def test_the_lean_pass_has_the_logits_and_gradients_of_transformers(tied, length):
+    llama = model.build(dataclasses.replace(PRESETS["tiny"], tied=tied), 8, Ranks())
+    torch.manual_seed(0)
+    for parameter in llama.parameters():
+        torch.nn.init.normal_(parameter, parameter.ndim == 1, 0.1)
+    tokens = torch.randint(256, (3, length))
+    results = [
+        [logits, *torch.autograd.grad(logits.sin().mean(), list(llama.parameters()))]
+        for logits in (llama.lean_pass.logits(tokens), llama(input_ids=tokens).logits)
+    ]
+    torch.testing.assert_close(results[0][0], results[1][0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(results[0][1:], results[1][1:], rtol=1e-3, atol=1e-6)
+
+
 @pytest.mark.skipif(not linear.pays(), reason="oneDNN's layers are not used on this processor")
 @pytest.mark.parametrize("shape", [(1, 1, 5), (3, 7, 5)])
 def test_onednn_layers_have_torchs_results_and_gradients(shape):
