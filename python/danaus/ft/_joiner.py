@@ -58,7 +58,8 @@ class Joiner:
         self._link, self._siblings, self._rank = link, siblings, rank
         self._state, self._replay, self._rate = state, replay, rate
         self._sources: dict[tuple[int, int], _heal.Source] = {}
-        self._pin = 0
+        # None until a snapshot is asked for, since donors keep results for a reader with a pin.
+        self._pin: int | None = None
         # The number of commits in our state, or None while it is worthless.
         self._held: int | None = None
         self._earlier: dict[str, torch.Tensor] = {}
@@ -90,33 +91,20 @@ class Joiner:
     def _await_holders(self) -> None:
         """In the quorum, a replica that a partition keeps from another would hold them all up."""
         deadline = time.monotonic() + _PARTITION_SECONDS
-        # These pin nothing, or donors would keep results and expect a replay.
-        probes: dict[tuple[int, int], _heal.Source] = {}
-        try:
-            while not self._siblings.all(not (cause := self._why_cut_off(probes))):
-                if not self._siblings.all(time.monotonic() < deadline):
-                    raise PeerError(f"this replica cannot heal: {cause or 'a rank is cut off'}")
-                time.sleep(_REDIAL_SECONDS)
-        finally:
-            for probe in probes.values():
-                probe.close()
+        while not self._siblings.all(not (cause := self._why_cut_off())):
+            if not self._siblings.all(time.monotonic() < deadline):
+                raise PeerError(f"this replica cannot heal: {cause or 'a rank is cut off'}")
+            time.sleep(_REDIAL_SECONDS)
 
-    def _why_cut_off(self, probes: dict[tuple[int, int], _heal.Source]) -> str:
-        plan = self._link.latest()
-        sources: list[tuple[tuple[int, int], _heal.Source]] = []
-        for peer in holders(plan, self._rank) if plan.finished is None else []:
-            name = peer.replica, peer.incarnation
-            # All are dialled before any is awaited. One that refuses at once is dead, not cut off.
-            with suppress(DanausError):
-                if name not in self._sources and name not in probes:
-                    probes[name] = _heal.Source(Card.decode(peer.data).outlet)
-                sources.append((name, self._sources.get(name) or probes[name]))
-        for name, source in sources:
+    def _why_cut_off(self) -> str:
+        if self._link.latest().finished is not None:
+            return ""
+        for name, source in list(self._connect().items()):
             try:
                 if not source.reach(_REACH_SECONDS):
                     return f"replica {name[0]} does not answer"
             except PeerError as error:
-                (self._sources if name in self._sources else probes).pop(name).close()
+                self._sources.pop(name).close()
                 return f"replica {name[0]} cannot be reached: {error}"
         return ""
 
@@ -176,6 +164,7 @@ class Joiner:
         for source in self._sources.values():
             source.close()
         self._sources.clear()
+        self._pin = None
 
     @staticmethod
     def _at_rest(plan: _quorum.Plan) -> bool:
@@ -271,14 +260,16 @@ class Joiner:
                 source.pin(key)
 
     def _connect(self) -> dict[tuple[int, int], _heal.Source]:
-        """Makes the sources those of the present holders, in their order."""
+        """Makes the sources those of the present holders, in their order. It waits for none. One
+        that refuses at once is dead, and is left out."""
         before, self._sources = self._sources, {}
         for peer in holders(self._link.latest(), self._rank):
             name = peer.replica, peer.incarnation
             with suppress(DanausError):
                 if name not in before:
                     before[name] = _heal.Source(Card.decode(peer.data).outlet)
-                    before[name].pin(self._pin)
+                    if self._pin is not None:
+                        before[name].pin(self._pin)
                 self._sources[name] = before.pop(name)
         for source in before.values():
             source.close()

@@ -134,7 +134,8 @@ class Member:
         self._step: Step | None = None
         # Deals of earlier incarnations, so that Step.deal never repeats.
         self._deals = 0
-        self._missed: dict[int, int] = {}  # Steps, of the commit that it joined, by its number.
+        # The number of the commit that it joined late, and the steps of it that had passed.
+        self._joined = self._missed = 0
         self._closed = False
         self._connect()
 
@@ -508,7 +509,7 @@ class Member:
                 return
             link.progress("busy")
             report = joiner.finish(plan)
-            self._missed = {plan.commits: joiner.steps_missed(plan)}
+            self._joined, self._missed = plan.commits, joiner.steps_missed(plan)
         finally:
             joiner.disconnect()
         if plan.index is not None:
@@ -554,7 +555,7 @@ class Member:
             deal=self._deals + plan.deal,
             first_batch=plan.first_batch,
             last=plan.last,
-            missed=self._missed.get(plan.commits, 0),
+            missed=self._missed if plan.commits == self._joined else 0,
         )
         return self._step
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from danaus.train import model
+from danaus.train import lean, model
 from danaus.train.optimizer import Optimizer
 from danaus.train.presets import PRESETS
 from danaus.train.ranks import Ranks
@@ -41,7 +41,7 @@ def test_llama3_8b_is_sharded_before_it_has_memory():
 
 def test_recomputation_saves_less_and_changes_no_gradient():
     def backward(recomputes):
-        preset = dataclasses.replace(PRESETS["tiny"], recomputes=recomputes)
+        preset = dataclasses.replace(PRESETS["tiny"], width=2 * lean.WIDEST, recomputes=recomputes)
         llama, saved = model.build(preset, 16, Ranks()), []
         model.initialize(llama, 0, Ranks())
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
