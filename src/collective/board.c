@@ -176,10 +176,13 @@ static danaus_status take_answer(dn_board_link *link) {
     if (size < 0 && errno == EAGAIN)
         return DANAUS_OK;
     forget(link, &link->request);
-    danaus_status status = DANAUS_OK;
-    if (size <= 0)
-        link->dead = true;
-    else if (theirs != version)
+    if (size <= 0) {
+        /* The usher's send may have failed. An owner that is gone refuses the next request. */
+        forget(link, &link->process);
+        return request(link);
+    }
+    danaus_status status;
+    if (theirs != version)
         status = dn_fail(DANAUS_EPROTOCOL, "%s has version %u of the collectives, and this is %u",
                          link->address, theirs, version);
     else if (count != HANDED_FDS)

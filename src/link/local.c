@@ -107,6 +107,12 @@ ssize_t dn_local_receive(int fd, void *data, size_t size, int *fds, size_t *fd_c
                              .msg_control = &attached,
                              .msg_controllen = sizeof attached};
     ssize_t received = TEMP_FAILURE_RETRY(recvmsg(fd, &message, MSG_CMSG_CLOEXEC));
+    /* Linux finds the queue empty, and only then looks for a hang-up. So a peer that sends and
+     * closes between the two seems to have ended, with its packet still to be read. */
+    if (received == 0) {
+        message.msg_controllen = sizeof attached;
+        received = TEMP_FAILURE_RETRY(recvmsg(fd, &message, MSG_CMSG_CLOEXEC));
+    }
     *fd_count = 0;
     if (received >= 0 && message.msg_controllen && attached.header.cmsg_type == SCM_RIGHTS) {
         *fd_count = (attached.header.cmsg_len - CMSG_LEN(0)) / sizeof(int);

@@ -22,7 +22,8 @@ danaus_status dn_local_connect(const char *name, int type, int *fd);
 int dn_local_accept(int listener, pid_t *pid);
 
 /* As send and recv, with descriptors attached. Neither raises SIGPIPE or fails with EINTR.
- * `fds` of a receive has room for DN_LOCAL_MAX_FDS, and the caller owns those that arrive. */
+ * No packet is empty. `fds` of a receive has room for DN_LOCAL_MAX_FDS, and the caller owns those
+ * that arrive. */
 ssize_t dn_local_send(int fd, const void *data, size_t size, const int *fds, size_t fd_count);
 ssize_t dn_local_receive(int fd, void *data, size_t size, int *fds, size_t *fd_count);
 

@@ -144,7 +144,12 @@ class Cluster:
             later = (event for event in self.events("commit") if event["step"] > step)
             return next((event for event in later if event["replicas"] == list(replicas)), None)
 
-        return wait_until(found, f"a commit by {replicas}")
+        try:
+            return wait_until(found, f"a commit by {replicas}")
+        except AssertionError as error:
+            ends = {n: [rank.process.exitcode for rank in r] for n, r in self.replicas.items()}
+            error.add_note(f"exit codes: {ends}; the Lighthouse: {self.ask('status')}")
+            raise
 
     def results(self):
         return {replica: self[replica].wait_for("finished") for replica in self.replicas}
