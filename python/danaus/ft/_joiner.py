@@ -256,8 +256,13 @@ class Joiner:
     def _move_pin(self, key: int) -> None:
         self._pin = key
         for source in self._sources.values():
+            self._send_pin(source)
+
+    def _send_pin(self, source: _heal.Source) -> None:
+        """A source that is cut off is kept, and says so at its next use."""
+        if self._pin is not None:
             with suppress(PeerError):
-                source.pin(key)
+                source.pin(self._pin)
 
     def _connect(self) -> dict[tuple[int, int], _heal.Source]:
         """Makes the sources those of the present holders, in their order. It waits for none. One
@@ -268,8 +273,7 @@ class Joiner:
             with suppress(DanausError):
                 if name not in before:
                     before[name] = _heal.Source(Card.decode(peer.data).outlet)
-                    if self._pin is not None:
-                        before[name].pin(self._pin)
+                    self._send_pin(before[name])
                 self._sources[name] = before.pop(name)
         for source in before.values():
             source.close()
