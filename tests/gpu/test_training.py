@@ -32,6 +32,15 @@ def test_diloco_on_one_shared_gpu(tmp_path):
     assert f"{DETOUR}: members 0 and 1 share a GPU" in logs_of(ran)
 
 
+def test_the_hardwares_check_of_overlap_holds_on_the_cpu(tmp_path):
+    run(
+        sys.executable,
+        PROGRAMS / "overlap.py",
+        "cpu",
+        env={"DANAUS_KEY_FILE": str(tmp_path / "key")},
+    )
+
+
 def test_process_group_nccl(tmp_path):
     program = PROGRAMS / "process_groups.py"
     assert (

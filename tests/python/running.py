@@ -189,4 +189,5 @@ def is_gone(process):
 
 def gated(folder):
     """An environment in which files in `folder` steer the trainers: see gates/sitecustomize.py."""
-    return {"PYTHONPATH": os.path.join(os.path.dirname(__file__), "gates"), "GATES": str(folder)}
+    paths = os.path.join(os.path.dirname(__file__), "gates"), os.environ.get("PYTHONPATH")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "GATES": str(folder)}

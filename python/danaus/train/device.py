@@ -7,6 +7,7 @@ import torch
 
 from danaus import _gpu
 from danaus._gpu import masks
+from danaus.errors import UsageError
 from danaus.ft._buckets import DEFAULT_BUCKET_BYTES
 from danaus.replicas import Seat
 
@@ -22,6 +23,8 @@ def take(seat: Seat, exact: bool) -> torch.device:
         return CPU
     os.environ.update(masks.mended() | _gpu.network())
     if not torch.cuda.is_available():
+        if chosen := os.environ.get("GPU_PLATFORM"):
+            raise UsageError(f"GPU_PLATFORM is {chosen}, but torch finds no GPU: try danaus doctor")
         print("torch finds no GPU, so this trains on the CPU: try danaus doctor", file=sys.stderr)
         return CPU
     if exact:

@@ -32,6 +32,10 @@ def test_exact_mode_ends_as_if_nothing_had_happened(tmp_path):
     assert ran.digest == clean_digest(tmp_path, ran.summary["steps"], *exact, *QUICK)
 
 
+def test_buckets_that_are_reduced_during_backward_give_the_same_bits():
+    run(sys.executable, PROGRAMS / "overlap.py", "cuda", env={})
+
+
 def test_process_group_nccl(gpus):
     said = run(sys.executable, PROGRAMS / "process_groups.py", env={}).stderr
     assert (DETOUR in said) == (gpus == 1)
