@@ -3,8 +3,7 @@
 A machine's speed drifts by more than the targets allow, so two runs of Danaus, one with kills and
 one without, take short turns on it. A baseline's timeouts would expire in such pauses, so it has a
 stretch with kills between two without. Each period of a run's own time begins with a kill.
-A kill is left out if it would take the last holder of the state, or if nothing is training yet,
-which only ever spares the baselines.
+A baseline is spared a kill that would take its last holder of the state, or if nothing is training.
 """
 
 import itertools
@@ -80,6 +79,8 @@ def _ours(first: Run, second: Run, period: float, kills: int) -> Goodput:
         _Tally(a.seconds + b.seconds, a.kills + b.kills, a.commits + b.commits)
         for a, b in zip(*halves, strict=True)
     )
+    if stormy.kills != kills:
+        raise RuntimeError(f"only {stormy.kills} of {kills} kills found a victim")
     return stormy.against(calm.rate)
 
 

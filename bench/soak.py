@@ -41,15 +41,18 @@ def use_of(pid: int) -> Use | None:
 
 
 def watch(run: Run, minutes: float) -> dict[str, list[Use]]:
-    """The uses of each role's processes, in order of time."""
+    """The uses of each role's processes, and of all processes together, in order of time."""
     samples: dict[str, list[Use]] = defaultdict(list)
     run.wait_for("commit")
     end = time.monotonic() + 60 * minutes
     while time.monotonic() < end and run.process.poll() is None:
-        alive = {run.process.pid, *(member.pid for member in run.family())}
+        pids = run.process.pid, *(member.pid for member in run.family())
+        alive = {pid: use for pid in pids if (use := use_of(pid))}
+        # Workers and templates have no role, and an abandoned process would show only here.
+        samples["whole run"].append(Use(*map(sum, zip(*alive.values(), strict=True))))
         for pid, role in {e["pid"]: e["role"] for e in run.of("proc_started")}.items():
-            if pid in alive and (use := use_of(pid)):
-                samples[role].append(use)
+            if pid in alive:
+                samples[f"median {role}"].append(alive[pid])
         time.sleep(SAMPLE_EVERY)
     return samples
 
@@ -62,7 +65,7 @@ def flatness(role: str, samples: list[Use]) -> Row:
         for part in (samples[fifth : 2 * fifth], samples[-fifth:])
     )
     return Row(
-        f"Memory and descriptors of the median {role}",
+        f"Memory and descriptors of the {role}",
         f"{early.mebibytes:.1f} MiB, then {late.mebibytes:.1f}; "
         f"{early.descriptors:.0f} descriptors, then {late.descriptors:.0f}",
         "flat",

@@ -38,9 +38,9 @@ def _speed_and_memory(started: AbstractContextManager[training.Run]) -> tuple[fl
         return training.tokens_a_second(commits), statistics.mean(peaks) / MIB
 
 
-def _compare(model: str, ours: float, peer: str, theirs: float) -> Row:
+def _compare(model: str, ours: float, peer: str, theirs: float, how: str = "") -> Row:
     return Row(
-        f"Tokens a second with no faults, `{model}`, beside {peer}",
+        f"Tokens a second with no faults, `{model}`, beside {peer}{how}",
         f"Danaus {ours:,.0f}; {peer} {theirs:,.0f} ({ours / theirs:.2f} times)",
         f"at least {peer}'s",
         ours >= theirs,
@@ -49,9 +49,11 @@ def _compare(model: str, ours: float, peer: str, theirs: float) -> Row:
 
 def rows() -> Iterator[Row]:
     sides = {"Danaus": _danaus, "plain DDP": training.torchrun, "torchft": training.torchft}
+    sides["the same loop"] = training.torchfts_loop_on_danaus
     tiny = medians({name: _speed(start) for name, start in sides.items()}, turns=2)
     for peer in ("plain DDP", "torchft"):
         yield _compare("tiny", tiny["Danaus"], peer, tiny[peer])
+    yield _compare("tiny", tiny["the same loop"], "torchft", tiny["torchft"], " in the same loop")
     speed, memory = _speed_and_memory(_danaus("small"))
     plain_speed, plain_memory = _speed_and_memory(training.torchrun("small"))
     yield _compare("small", speed, "plain DDP", plain_speed)

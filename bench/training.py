@@ -179,10 +179,19 @@ def torchft(model: str) -> contextlib.AbstractContextManager[Run]:
     return _started(lambda out: _as_peer(out, model, "python", script, out, REPLICAS))
 
 
+def torchfts_loop_on_danaus(model: str) -> contextlib.AbstractContextManager[Run]:
+    command = [sys.executable, "-m", "danaus", "run", "--compat", _BENCH / "torchft_loop.py"]
+    return _started(lambda out: _with_preset(out, model, *command, out, REPLICAS))
+
+
 def _as_peer(out: Path, model: str, *command: object) -> list[object]:
+    return _with_preset(out, model, _BENCH.parent / "scripts/peer-env", "torchft", *command)
+
+
+def _with_preset(out: Path, model: str, *command: object) -> list[object]:
     out.mkdir()
     (out / "preset.json").write_text(json.dumps(dataclasses.asdict(PRESETS[model])))
-    return [_BENCH.parent / "scripts/peer-env", "torchft", *command]
+    return list(command)
 
 
 @contextlib.contextmanager
