@@ -54,13 +54,15 @@ def serving(out: Path, access: "Access | None") -> Iterator[None]:
 def watch_program(access: "Access") -> None:
     """Gives the program that this process becomes a run directory, for its failures."""
     from danaus.dashboard import beside
+    from danaus.replicas import journal
     from danaus.train.preparation import new_directory
 
     out = new_directory().absolute()
     began = {"t": time.time(), "event": "proc_started", "role": "controller", "pid": os.getpid()}
+    began |= {"host": os.uname().nodename, "format": journal.FORMAT}
     try:
         out.mkdir(parents=True)
-        (out / "events.jsonl").write_text(json.dumps(began | {"host": os.uname().nodename}) + "\n")
+        (out / "events.jsonl").write_text(json.dumps(began) + "\n")
     except OSError as error:
         raise UsageError(f"--dashboard cannot make {out}: {error.strerror}") from None
     os.environ[_failure_log.VARIABLE] = str(out / "events.jsonl")

@@ -19,7 +19,7 @@ def _flag(name: str, help: str, **options: Any) -> Any:
 
 def command(
     min_replicas: Annotated[int, _flag("min-replicas", "No step commits with fewer.", min=1)],
-    bind: Annotated[str, typer.Option(help="A loopback address; port 0 picks one.")] = (
+    bind: Annotated[str, typer.Option(help="Where to listen; port 0 picks one.")] = (
         "127.0.0.1:29510"
     ),
     join_timeout_ms: Annotated[

@@ -12,6 +12,7 @@ from danaus import _journal
 from danaus.dashboard.commits import MOST_REPLICAS, Commits
 from danaus.dashboard.lives import Replica
 from danaus.errors import UsageError
+from danaus.replicas import journal
 from danaus.replicas.job import Event
 from danaus.replicas.views import sentence
 
@@ -37,7 +38,7 @@ class Failed:
 
 class History:
     def __init__(self, out: Path) -> None:
-        """Raises UsageError if there is no run."""
+        """Raises UsageError if there is no run that this version can read."""
         self.out, self._path = out, out / "events.jsonl"
         try:
             self._path.open("rb").close()
@@ -45,6 +46,7 @@ class History:
             raise UsageError(f"{out} is not a run directory: it has no events.jsonl") from None
         except OSError as error:
             raise UsageError(f"cannot read {self._path}: {error.strerror}") from None
+        journal.check_format(out)
         self._start_over()
 
     def _start_over(self) -> None:

@@ -7,8 +7,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from danaus.errors import UsageError
 from danaus.replicas.job import Event
 
+FORMAT = 1
+"""It is in the first event, the controller's start."""
 _MAX_PENDING_BYTES = 64 << 20
 
 
@@ -16,9 +19,17 @@ def read(out: Path) -> Iterator[Event]:
     """The events so far, passing over any line that a crash or a full disk has torn."""
     with contextlib.suppress(FileNotFoundError), (out / "events.jsonl").open("rb") as lines:
         for line in lines:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(event := json.loads(line), dict) and {"t", "event"} <= event.keys():
                     yield event
+
+
+def check_format(out: Path) -> None:
+    """Raises UsageError for the events of a later version."""
+    written = next(read(out), {}).get("format", FORMAT)
+    if written != FORMAT:
+        path = out / "events.jsonl"
+        raise UsageError(f"{path} has format {written!r}; this Danaus reads {FORMAT}")
 
 
 class Journal:

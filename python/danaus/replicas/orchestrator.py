@@ -20,7 +20,7 @@ from danaus.actor import (
     endpoint,
     this_host,
 )
-from danaus.replicas import lighthouse, requests
+from danaus.replicas import journal, lighthouse, requests
 from danaus.replicas.duties import Duties
 from danaus.replicas.fleet import Fleet, Supply
 from danaus.replicas.host import HostError
@@ -75,7 +75,7 @@ class Orchestrator(Actor):
     @concurrent_endpoint
     async def run(self) -> Outcome:
         record = self._record
-        record.proc("proc_started", "controller", os.getpid())
+        record.proc("proc_started", "controller", os.getpid(), format=journal.FORMAT)
         requests.clear(self._job.out)
         try:
             self._duties.start(self._start())

@@ -64,6 +64,7 @@ def newest(out: Path, notes: list[str] | None = None) -> Checkpoint | None:
 def _describe(path: Path) -> Checkpoint:
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
+        # Every format keeps this checksum, which is how damage is told from a later version.
         if manifest.pop("sha256") != _checksum(manifest):
             raise DamagedError(f"{_MANIFEST} does not match its checksum")
         if manifest["format"] != FORMAT:

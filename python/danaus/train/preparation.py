@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from danaus.errors import UsageError
+from danaus.replicas import journal
 from danaus.replicas.where import Where, flag
 from danaus.train import checkpoints, corpus, files, memory
 from danaus.train.settings import Settings
 
 _RECORD = "settings.json"
+# It covers `data/` too.
 _FORMAT = 1
 _SIGNS_OF_A_RUN = (_RECORD, "events.jsonl", "summary.json", "checkpoints", "model")
 # A resumed run keeps these flags, and takes those as its defaults.
@@ -151,6 +153,7 @@ def _fill_directory(
 ) -> None:
     out = settings.out
     if record:
+        journal.check_format(out)
         checkpoints.sweep(out)
         _check_checkpoint(settings)
     elif any((out / name).exists() for name in _SIGNS_OF_A_RUN):

@@ -10,6 +10,7 @@ import pytest
 from danaus import _journal
 from danaus.dashboard.history import History
 from danaus.dashboard.summary import details, summarize
+from danaus.errors import UsageError
 from fake_runs import beginning, commit, eventful, heal, line, trainer, write_run
 
 
@@ -52,6 +53,12 @@ def test_a_released_record_opens_and_its_rollback_counts(tmp_path):
     run = summarize(read(shutil.copytree(sample, tmp_path / "run")))
     assert (run["step"], run["tokens"], run["failure_count"]) == (3, 3 * 64, 2)
     assert not run["unreadable"]
+
+
+def test_a_later_format_is_refused(tmp_path):
+    first = line(1, "proc_started", role="controller", pid=1, host="a", format=2)
+    with pytest.raises(UsageError, match="has format 2; this Danaus reads 1"):
+        read(write_run(tmp_path / "run", [first]))
 
 
 def test_the_pause_before_a_resumption_is_left_out(tmp_path):

@@ -265,6 +265,12 @@ def test_a_sampler_covers_each_epoch_once_across_ranks(start):
         LedgerSampler(range(10), members[0], 3)
 
 
+def test_a_samplers_order_never_changes(start):
+    """A stored ledger names microbatches by number."""
+    sampler = LedgerSampler(range(1000), start().member(0), 4, seed=7)
+    assert [sampler.indices(0), sampler.indices(251)] == [[386, 89, 295, 987], [529, 806, 46, 636]]
+
+
 def test_a_loop_of_ones_own_trains_on_a_lost_replicas_samples(start):
     run = start(replicas=2, total_steps=6)
 

@@ -4,6 +4,7 @@ hold          a trainer that starts waits, before it connects, until the file is
 refuse-R      replica R raises at each start
 spoil-NAME    a trainer raises at each start on the worker whose GATED_HOST is NAME
 raise-R-K-I   rank K of incarnation I of replica R raises in its loop
+poison-N      microbatch N has a loss that is not finite
 pause-S       once S steps are committed, trainers wait until the file is gone
 save          the last save makes the file `saving-R-I`, and waits until this one is gone
 exception     SIGALRM raises in the main thread of a process that started while the file was there
@@ -11,6 +12,7 @@ exception     SIGALRM raises in the main thread of a process that started while 
 
 import importlib.abc
 import importlib.machinery
+import math
 import os
 import signal
 import sys
@@ -42,7 +44,8 @@ def _steer(trainer_class):
             time.sleep(0.01)
         if _exists(f"raise-{seat.replica}-{seat.rank}-{seat.incarnation}"):
             raise ZeroDivisionError("told to fail")
-        return forward(self, number)
+        loss, tokens = forward(self, number)
+        return loss * math.nan if _exists(f"poison-{number}") else loss, tokens
 
     def gated_save(self):
         if _exists("save"):

@@ -1,4 +1,4 @@
-"""A replica that cannot start is tried five times."""
+"""What cannot work is tried only so often: a start five times, and a microbatch twice."""
 
 from running import QUICK, gated, train
 
@@ -20,3 +20,11 @@ def test_when_all_are_given_up_the_run_ends_with_the_first_cause(tmp_path):
     assert len(run.of("proc_failed")) == 10
     (last_word,) = (line for line in run.output.splitlines() if "every replica" in line)
     assert last_word.endswith("OSError: refused start 1")
+
+
+def test_poisoned_data_is_named_and_the_run_saves_and_ends(tmp_path):
+    (tmp_path / "poison-4").touch()
+    run = train(tmp_path / "run", "--replicas", 2, *QUICK, status=1, env=gated(tmp_path))
+    assert "step 3 cannot commit: microbatch 4 gave a gradient that is not finite" in run.output
+    assert [event["step"] for event in run.of("checkpoint")] == [2]
+    assert len(run.of("proc_failed")) <= 1 and not run.of("given_up")
