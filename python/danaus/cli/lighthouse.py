@@ -38,7 +38,7 @@ def command(
     commits: Annotated[bool, typer.Option("--commits", help="Print each commit too.")] = False,
     quorum_tick_ms: Annotated[int, _flag("quorum-tick-ms", "No effect.", hidden=True)] = 100,
 ) -> int:
-    """Decides quorums and commits for replicas started by hand, printing events as JSON lines."""
+    """Decide quorums and commits for replicas started by hand, printing events as JSON lines."""
     try:
         lighthouse = Lighthouse(
             bind,

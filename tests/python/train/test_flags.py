@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -235,6 +237,18 @@ def test_a_config_holds_flags_and_the_command_line_wins(train, tmp_path, encodin
     assert configured.flags() | {"out": ""} == (
         train(f"{flags} --exact --lr 1 --out b").flags() | {"out": ""}
     )
+
+
+def test_stored_flags_are_still_read(train):
+    shutil.copy(Path(__file__).with_name("format-1-pretrained") / "flags.toml", ".")
+    settings = train("--config flags.toml --model tiny --data text.txt --out a")
+    assert (settings.exact, settings.microbatches, settings.hang_timeout) == (True, 2, 600)
+
+
+def test_the_manuals_config_is_accepted(train, tmp_path):
+    manual = (Path(__file__).parents[3] / "docs/train.md").read_text()
+    (tmp_path / "a.toml").write_text(manual.split("```toml\n")[1].partition("```")[0])
+    assert train("--config a.toml --data text.txt --out a").fault_every == 180
 
 
 def test_a_run_records_flags_that_repeat_it(train, tmp_path):

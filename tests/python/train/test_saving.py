@@ -1,5 +1,6 @@
 """Checkpoints that real trainers write and read."""
 
+import json
 import os
 import shutil
 import threading
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import running
+from danaus.dashboard.history import History
+from danaus.dashboard.summary import details, summarize
 from danaus.train import checkpoints, saving
 from danaus.train.presets import PRESETS
 from danaus.train.ranks import Ranks
@@ -97,6 +100,22 @@ def test_a_run_in_format_1_can_be_resumed(tmp_path, monkeypatch):
     outcome = crew.train(out, resume=True, procs=1, rig=rigs.add_the_toy_model)
     assert batches(outcome) == [4, 5]
     assert outcome.export.eval_loss == pytest.approx(5.3543, rel=1e-3)
+
+
+def test_a_pretrained_run_in_format_1_opens_whole(tmp_path):
+    """The sample is a toy Llama from a folder, after 4 exact steps and one failure."""
+    out = shutil.copytree(Path(__file__).with_name("format-1-pretrained"), tmp_path / "run")
+    stored = json.loads((out / "summary.json").read_text())
+    (history := History(out)).update()
+    shown = summarize(history)
+    assert (shown["step"], shown["eval_loss"], shown["unreadable"]) == (4, stored["eval_loss"], 0)
+    assert "told to fail" in details(history, 0)["log"]
+
+    unchanged = crew.train(out, resume=True, replicas=1)
+    assert unchanged.results[0].digest == stored["weights_sha256"]["0"]
+    assert unchanged.export.eval_loss == pytest.approx(stored["eval_loss"], rel=1e-4)
+    further = crew.train(out, resume=True, steps=5)
+    assert batches(further) == [8, 9] and further.export.eval_loss < stored["eval_loss"]
 
 
 def test_a_background_save_holds_the_state_as_it_was(tmp_path, monkeypatch):
