@@ -16,7 +16,7 @@ from training import Run
 AT_ONCE = 2
 FLAGS = ("--on", "kubernetes", "--replicas", 32, "--steps", 2000, *DILOCO, *experiment.REAL_SIZES)
 SPARES = ("--spares", 2 * AT_ONCE)
-IN_BED = (*experiment.SHRUNKEN, "--steps", 440, "--batch-size", 1, "--seq-len", 128)
+IN_BED = (*experiment.SHRUNKEN, "--steps", 520, "--batch-size", 1, "--seq-len", 128)
 # A little more than a pod needs to load the trainer's libraries.
 START_CPU_SECONDS = 9
 
