@@ -3,6 +3,7 @@
 torch and transformers import much of themselves only when first used, so this takes a step.
 """
 
+import ctypes
 import gc
 
 import torch
@@ -38,3 +39,5 @@ _take_a_step(PRESETS["tiny"])
 # Otherwise each trainer's collector would write to, and so copy, every page of objects.
 gc.collect()
 gc.freeze()
+# And each would copy the pages that those steps have freed, as it came to use them.
+ctypes.CDLL(None).malloc_trim(0)
