@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from danaus import _actor, _debug_hook, _settings
-from danaus.actor import _context, _logging, _main_thread, _stacks
+from danaus.actor import _context, _logging, _main_thread, _runner, _stacks
 from danaus.actor._async_runner import AsyncRunner
 from danaus.actor._context import Context, Identity, Instance
 from danaus.actor._errors import Account, ActorError, MeshFailure, whereabouts
@@ -274,6 +274,8 @@ _settings.observers.append(_reconfigure)
 def _exit() -> None:
     if _process is not None:
         _process.exit()
+    with suppress(KeyboardInterrupt):
+        _runner.await_finished(_settings.seconds("process_exit_timeout"))
 
 
 def _forget_parent() -> None:

@@ -11,10 +11,12 @@ import linecache
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from danaus import _actor, _debug_hook, _settings, _telemetry
 from danaus.actor import _escort
@@ -41,6 +43,17 @@ TRACER = "opentelemetry.trace"
 _HANDLERS = 1024
 _NO_SPAN = nullcontext()
 _NO_ARGUMENTS: tuple[Any, Any] = ((), {})
+
+_finished = WeakSet[threading.Thread]()
+
+
+def await_finished(seconds: float) -> None:
+    """Lets actors that have ended free their state. A thread that is freeing a tensor as the
+    interpreter ends would abort the process."""
+    deadline = time.monotonic() + seconds
+    for thread in threading.enumerate():
+        if thread in _finished:
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 class Handler(NamedTuple):
@@ -102,6 +115,7 @@ class Runner:
             self._fail_in("the runtime", error)
         finally:
             self.vigil.end()
+            _finished.add(threading.current_thread())
             self._finish()
             # These cycles would keep the actor and its port until the collector's next full pass.
             self._actor = None

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,7 @@ import pytest
 
 from contract.helpers import Worker, is_running, wait_for_exit
 from contract.programs import finish_program, run_program, start_program
-from danaus.actor import SupervisionError, shutdown_context, this_host
+from danaus.actor import Actor, SupervisionError, endpoint, shutdown_context, this_host
 from waiting import wait_until
 
 
@@ -34,6 +35,26 @@ def test_kill_ends_procs_that_are_frozen_or_hold_the_gil(new_procs, journal):
     assert not any(map(is_running, pids))
     with pytest.raises(SupervisionError, match="killed by its owner"):
         call.get()
+
+
+class SlowToFree(Actor):
+    def __init__(self, path):
+        self.path = path
+
+    def __del__(self):
+        time.sleep(0.3)
+        self.path.touch()
+
+    @endpoint
+    def ping(self):
+        pass
+
+
+def test_a_proc_that_stops_lets_its_actors_free_their_state(new_procs, tmp_path):
+    procs = new_procs({"gpus": 1})
+    procs.spawn("slow", SlowToFree, tmp_path / "freed").ping.call().get()
+    procs.stop().get()
+    assert (tmp_path / "freed").exists()
 
 
 def loses_its_agent():
