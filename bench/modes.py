@@ -7,6 +7,7 @@ from danaus.train.presets import PRESETS
 from report import Row, show
 
 DILOCO_STEPS = 300
+SEEDS = range(4)
 TURNS = 20
 
 
@@ -41,16 +42,24 @@ def _diloco(*flags: object) -> tuple[int, float]:
         return sum(event["bytes_sent"] for event in run.events("traffic")), eval_loss
 
 
+def _quantized() -> Row:
+    """Any small change sends one run another way, by more than the target, so seeds are pooled."""
+    sent, losses = zip(*(_diloco("--seed", seed, "--quantize") for seed in SEEDS), strict=True)
+    full_sent, full_losses = zip(*(_diloco("--seed", seed) for seed in SEEDS), strict=True)
+    share, gap = sum(sent) / sum(full_sent), sum(losses) / sum(full_losses) - 1
+    each = ", ".join(f"{a / b - 1:+.1%}" for a, b in zip(losses, full_losses, strict=True))
+    return Row(
+        f"8-bit DiLoCo, `tiny`, {DILOCO_STEPS} steps, {len(SEEDS)} seeds",
+        f"{share:.1%} of the bytes; mean `eval_loss` {gap:+.1%} from fp32's (by seed: {each})",
+        "under 30% of the bytes, `eval_loss` within 2%",
+        share < 0.3 and abs(gap) <= 0.02,
+    )
+
+
 def rows() -> Iterator[Row]:
     yield _cost_of_exact(4)
     yield _cost_of_exact(16)
-    (sent, loss), (full_sent, full_loss) = _diloco("--quantize"), _diloco()
-    yield Row(
-        f"8-bit DiLoCo, `tiny`, {DILOCO_STEPS} steps",
-        f"{sent / full_sent:.1%} of the bytes; `eval_loss` {loss:.4f}, and {full_loss:.4f} in fp32",
-        "under 30% of the bytes, `eval_loss` within 2%",
-        sent < 0.3 * full_sent and abs(loss - full_loss) <= 0.02 * full_loss,
-    )
+    yield _quantized()
 
 
 if __name__ == "__main__":
