@@ -34,8 +34,9 @@ def _take_a_step(preset: Preset) -> None:
 # No fork survives OpenMP's threads either. Each trainer sets its own count.
 torch.set_num_threads(1)
 _take_a_step(_TOY)
-# Only this model's steps are so short that compiling their kernels is a good part of a restart.
-_take_a_step(PRESETS["tiny"])
+if _gpu.torch_platform() == "cpu":
+    # Only this model's steps are so short that compiling their kernels is much of a restart.
+    _take_a_step(PRESETS["tiny"])
 # Otherwise each trainer's collector would write to, and so copy, every page of objects.
 gc.collect()
 gc.freeze()
