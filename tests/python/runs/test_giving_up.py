@@ -28,3 +28,11 @@ def test_poisoned_data_is_named_and_the_run_saves_and_ends(tmp_path):
     assert "step 3 cannot commit: microbatch 4 gave a gradient that is not finite" in run.output
     assert [event["step"] for event in run.of("checkpoint")] == [2]
     assert len(run.of("proc_failed")) <= 1 and not run.of("given_up")
+
+
+def test_a_script_with_no_state_to_heal_fails_before_its_first_step(tmp_path):
+    script = tmp_path / "stateless.py"
+    script.write_text("from danaus.ft.member import Member\nMember.from_environment().begin()\n")
+    run = train(tmp_path / "run", "--replicas", 1, script, command="launch", status=1)
+    assert "no state is registered" in run.of("proc_failed")[0]["cause"]
+    assert "no state is registered" in run.output and not run.of("quorum")
