@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from danaus.train import linear
 
-# In a wider model, joining the weights at each pass costs more than the calls that it saves.
+# Each pass copies the weights to join them, and in a wide model dispatch counts for little.
 WIDEST = 256
 
 
